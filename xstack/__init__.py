@@ -1,0 +1,38 @@
+"""Find moving sources too faint for any one exposure."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from xstack.errors import InputError
+from xstack.version import __version__
+
+if TYPE_CHECKING:
+    from xstack.api import info, ingest, likelihood_images, plan, search
+    from xstack.cube.store import open_cube
+    from xstack.motion.linear import Linear
+    from xstack.report.demo import demo
+
+__all__ = [
+    "InputError",
+    "Linear",
+    "__version__",
+    "demo",
+    "info",
+    "ingest",
+    "likelihood_images",
+    "open_cube",
+    "plan",
+    "search",
+]
+_HOMES = {"Linear": "motion.linear", "demo": "report.demo", "open_cube": "cube.store"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `import xstack` and `xstack --help` are quick."""
+    if name not in __all__:
+        raise AttributeError(f"module 'xstack' has no attribute {name!r}")
+    return getattr(import_module(f"xstack.{_HOMES.get(name, 'api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

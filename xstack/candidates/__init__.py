@@ -1,0 +1,1 @@
+"""Follow-up, refinement, merging and vetting of tracks."""

@@ -1,0 +1,177 @@
+"""Fit position, velocity and flux to the stamps of a track, with each exposure's trailed PSF.
+
+Where the static sky was fitted from the same exposures, the model is projected in the same way, so that
+the S/N is standard normal on blank sky and the flux is unbiased, however slow the track.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xstack.candidates.peel import positions
+from xstack.candidates.stamps import Geometry, Stamps
+from xstack.cube.psf import resized
+from xstack.cube.resample import SLOPES, TAPS, interpolate, split_position
+from xstack.likelihood.window import NoiseModel
+from xstack.simd import kernel
+
+_MOST_STEPS = 25
+_CONVERGED = 2e-3  # the squared length of a step, in sigmas
+
+
+@kernel
+def _trail(psf: NDArray, shifts: NDArray, shares: NDArray, border: int, taps: NDArray) -> NDArray:
+    """Average each PSF over `shifts` (exposure, point, (x, y)), dropping a `border`."""
+    side = psf.shape[1] - 2 * border
+    out, part = np.zeros((len(psf), side, side), np.float32), np.empty((side, (side + 7) // 8 * 8), np.float32)
+    for i in range(len(psf)):
+        for k in range(len(shares)):
+            column, x_phase = split_position(border - shifts[i, k, 0])
+            row, y_phase = split_position(border - shifts[i, k, 1])
+            interpolate(psf[i], row, column, taps[y_phase], taps[x_phase], part)
+            for y in range(side):
+                for x in range(side):
+                    out[i, y, x] += shares[k] * part[y, x]
+    return out
+
+
+def trailed_psf(model: NoiseModel, geometry: Geometry, velocity: NDArray) -> NDArray:
+    """Each exposure's image of one `flux_unit`, in sigmas, large enough to shift over a stamp."""
+    stack, radius = model.stack, geometry.shape[1] // 2 + 2 * geometry.slack + 7
+    longest = np.hypot(*velocity) * stack.exposure_h.max()
+    if longest < 0.1 * stack.fwhm:
+        return resized(stack.psf, radius) * model.response[:, None, None]
+    nodes, shares = np.polynomial.legendre.leggauss(2 + int(2 * longest / stack.fwhm))
+    shifts, border = stack.exposure_h[:, None, None] * nodes[:, None] / 2 * velocity, int(longest / 2) + 14
+    psf = _trail(resized(stack.psf, radius + border), shifts, (shares / 2).astype(np.float32), border, TAPS)
+    return psf * model.response[:, None, None]
+
+
+@kernel
+def _render(psf: NDArray, where: NDArray, taps: NDArray, slopes: NDArray, out: NDArray) -> None:
+    """Fill `out` (3, exposure, y, x) with a source at `where` on each stamp, and its change with x and y."""
+    middle = psf.shape[1] // 2
+    for i in range(len(psf)):
+        (column, x_phase), (row, y_phase) = split_position(middle - where[i, 0]), split_position(middle - where[i, 1])
+        interpolate(psf[i], row, column, taps[y_phase], taps[x_phase], out[0, i])
+        if len(out) > 1:
+            interpolate(psf[i], row, column, taps[y_phase], slopes[x_phase], out[1, i])
+            interpolate(psf[i], row, column, slopes[y_phase], taps[x_phase], out[2, i])
+
+
+@kernel
+def _products(basis: NDArray, data: NDArray, weight: NDArray) -> NDArray:
+    """For each exposure, the weighted products of the three basis images with each other and the data."""
+    out = np.empty((len(data), 3, 4))
+    for i in range(len(data)):
+        for j in range(3):
+            for k in range(j, 4):
+                first, second, weights, total = basis[j, i], data[i] if k == 3 else basis[k, i], weight[i], np.float32(0)
+                for p in range(len(weights)):
+                    total += weights[p] * first[p] * second[p]
+                out[i, j, k] = total
+                if k < 3:
+                    out[i, k, j] = total
+    return out
+
+
+@kernel
+def _in_template(basis: NDArray, weight: NDArray, hours: NDArray, pixel: NDArray, count: int) -> NDArray:
+    """What each of the five derivatives adds to the template's weighted sum, in each sky pixel."""
+    sums = np.zeros((count, 5))
+    for i in range(len(weight)):
+        for p in range(weight.shape[1]):
+            w, into = weight[i, p], np.uintp(pixel[i, p])
+            sums[into, 0] += w * basis[0, i, p]
+            for axis in range(1, 3):
+                sums[into, axis] += w * basis[axis, i, p]
+                sums[into, axis + 2] += w * basis[axis, i, p] * hours[i]
+    return sums
+
+
+def offsets_in(corners: NDArray, state: NDArray, hours: NDArray) -> NDArray:
+    """A track's (x, y) on each stamp."""
+    return positions(state, hours) - corners[:, ::-1]
+
+
+def render(psf: NDArray, where: NDArray, shape: tuple[int, int], images: int = 1) -> NDArray:
+    out = np.empty((images, len(psf), *shape), np.float32)
+    _render(psf, where, TAPS, -SLOPES, out)  # A source that moves right samples its PSF further left.
+    return out
+
+
+@dataclass(frozen=True)
+class Solution:
+    state: NDArray
+    flux: float  # in the model's `flux_unit`
+    snr: float
+    information: NDArray  # 5 x 5, on (flux, and flux times x, y, vx, vy)
+    step: NDArray  # toward the peak
+    products: NDArray  # (exposure, 3, 4), before projection
+
+    @property
+    def curve(self) -> NDArray:
+        """Each exposure's (A, B)."""
+        return self.products[:, 0, [3, 0]].T
+
+
+class TrackFit:
+    """The likelihood of one track's stamps, which were cut with `mover` kept out of the static sky."""
+
+    def __init__(self, model: NoiseModel, geometry: Geometry, stamps: Stamps, psf: NDArray, mover: NDArray) -> None:
+        self._model, self._geometry, self._stamps, self._psf = model, geometry, stamps, psf
+        self._mover, self._hours = mover, model.stack.hours
+        if stamps.inverse_precision is not None:
+            self._pixel = _sky_pixels(stamps.corners, geometry.shape)
+            self._inverse = np.zeros(self._pixel.max() + 1)
+            np.maximum.at(self._inverse, self._pixel.ravel(), stamps.inverse_precision.ravel().astype(float))
+
+    def within_stamps(self, state: NDArray, reach: float) -> bool:
+        middle = np.array(self._geometry.shape[::-1]) // 2
+        return bool(np.abs(offsets_in(self._stamps.corners, state, self._hours) - middle).max() <= reach + 0.5)
+
+    def evaluate(self, state: NDArray, used: NDArray) -> Solution:
+        """The best flux at `state`, from the `used` exposures, and a Gauss-Newton step."""
+        stamps, hours, count = self._stamps, self._hours, len(self._hours)
+        where = offsets_in(stamps.corners, state, hours)
+        basis = render(self._psf, where, self._geometry.shape, 3).reshape(3, count, -1)
+        weight = stamps.weight.reshape(count, -1)
+        products = _products(basis, stamps.data.reshape(count, -1), weight)
+        order, factor = [0, 1, 2, 1, 2], np.column_stack([used, used, used, used * hours, used * hours])
+        information = np.einsum("ijk,ij,ik->jk", products[:, order][:, :, order], factor, factor)
+        score = (products[:, order, 3] * factor).sum(axis=0)
+        if stamps.inverse_precision is not None:
+            weight = weight * (self._model.response * used)[:, None]
+            taken = _in_template(basis, weight, hours, self._pixel, len(self._inverse))
+            restored = np.bincount(self._pixel.ravel(), weight.ravel() * self._mover.ravel(), len(self._inverse))
+            information -= (taken.T * self._inverse) @ taken
+            score -= (restored * self._inverse) @ taken
+        # A track that the template swallows whole has nothing left but rounding error.
+        information[0, 0] = max(information[0, 0], 0.01 * products[used, 0, 0].sum(), 1e-30)
+        flux = score[0] / information[0, 0]
+        step = np.linalg.lstsq(information, score - flux * information[0], rcond=1e-12)[0][1:] / max(flux, 1e-30)
+        return Solution(state, flux, flux * np.sqrt(information[0, 0]), information, step, products)
+
+    def maximise(self, best: Solution, used: NDArray) -> Solution:
+        """Climb from `best` to the peak, or to the edge of the stamps."""
+        damping = 1.0
+        for _ in range(_MOST_STEPS):
+            step = damping * best.step
+            if best.flux <= 0 or best.flux**2 * step @ best.information[1:, 1:] @ step < _CONVERGED:
+                break
+            state = best.state + step
+            inside = self.within_stamps(state, 2 * self._geometry.slack)
+            if inside and (trial := self.evaluate(state, used)).snr > best.snr:
+                best = trial
+            elif (damping := damping / 2) < 0.05:
+                break
+        return best
+
+
+def _sky_pixels(corners: NDArray, shape: tuple[int, int]) -> NDArray:
+    """Number the sky pixels under the stamps of a straight track, with few numbers to spare."""
+    along = int(np.ptp(corners, axis=0).argmax())
+    grid = corners.T[:, :, None, None] + np.indices(shape)[:, None]
+    band = 2 * max(shape) + 4  # No column of the track is taller, so rows may wrap around.
+    return ((grid[along] - grid[along].min()) * band + grid[1 - along] % band).reshape(len(corners), -1)

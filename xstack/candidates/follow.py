@@ -1,0 +1,208 @@
+"""Follow the screen's survivors uphill, off the lattice, and take each track's light out as it is found."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xstack.engine.cutouts import Cutouts
+from xstack.likelihood.packed import FULL_ROOT, SNR_OF_CODE
+from xstack.simd import kernel
+
+_MOST_STEPS = 40
+_WIDEST_IN_SIGMA = 40
+
+
+class Night(NamedTuple):
+    """What the kernels know of the exposures."""
+
+    hours: NDArray
+    exposure_h: NDArray
+    response: NDArray  # S/N of unit flux, for each step of the packed sqrt(phi)
+    snr_of_code: NDArray
+    sigma: float
+    speeds: NDArray
+    kept: NDArray
+
+
+def soft_snr(clip: float) -> NDArray:
+    """S/N for each packed code, compressed above `clip`: one exposure cannot carry a track, yet peaks remain."""
+    size = np.abs(SNR_OF_CODE)
+    return np.sign(SNR_OF_CODE) * np.minimum(size, clip + np.log(np.maximum(size, clip) / clip))
+
+
+def per_step(point_response: NDArray) -> NDArray:
+    return point_response / FULL_ROOT
+
+
+@kernel
+def _cubic(part: float) -> tuple:
+    """Catmull-Rom weights of four pixels, and their derivatives."""
+    square = part * part
+    return (
+        (-0.5 * part + square - 0.5 * square * part, 1 - 2.5 * square + 1.5 * square * part)  # noqa: RUF005
+        + (0.5 * part + 2 * square - 1.5 * square * part, -0.5 * square + 0.5 * square * part),
+        (-0.5 + 2 * part - 1.5 * square, -5 * part + 4.5 * square, 0.5 + 4 * part - 4.5 * square, 1.5 * square - part),
+    )
+
+
+@kernel
+def _nearest_snr(cutouts: Cutouts, night: Night, track: NDArray, dx: float, dy: float) -> tuple[float, float]:
+    """The signed pair (A, B) of a track moved by (dx, dy), from the nearest pixels."""
+    values, layout = cutouts
+    a = b = 0.0
+    for i in range(len(layout)):
+        x = int(np.floor(track[0] + dx + track[2] * night.hours[i] + 0.5)) - layout[i, 3]
+        y = int(np.floor(track[1] + dy + track[3] * night.hours[i] + 0.5)) - layout[i, 1]
+        if 0 <= x < layout[i, 4] and 0 <= y < layout[i, 2]:
+            packed = values[np.uintp(layout[i, 0] + y * layout[i, 4] + x)]
+            root = (packed >> 8) * night.response[i]
+            a, b = a + root * night.snr_of_code[np.uintp(packed & 255)], b + root * root
+    return a, b + 1e-30
+
+
+@kernel
+def _measure(cutouts: Cutouts, night: Night, track: NDArray, curve: NDArray, step: NDArray) -> tuple[float, float]:
+    """Interpolate along a track and its trails. Fills in each exposure's (A, B) and a Newton step.
+
+    Returns the S/N, and what that step should add to it.
+    """
+    values, layout = cutouts
+    speed = np.hypot(track[2], track[3])
+    a = b = bt = btt = gx = gy = gxt = gyt = 0.0
+    for i in range(len(layout)):
+        trail = speed * night.exposure_h[i] / night.sigma
+        parts, pitch = int(trail / 1.5) + 1, layout[i, 4]
+        light = along_x = along_y = weight = 0.0
+        for part in range(parts):
+            hour = night.hours[i] + ((part + 0.5) / parts - 0.5) * night.exposure_h[i]
+            x, y = track[0] + track[2] * hour - layout[i, 3], track[1] + track[3] * hour - layout[i, 1]
+            if not (1 <= x < pitch - 2 and 1 <= y < layout[i, 2] - 2):
+                continue
+            root = (values[np.uintp(layout[i, 0] + int(y + 0.5) * pitch + int(x + 0.5))] >> 8) * night.response[i]
+            (across, x_slope), (down, y_slope) = _cubic(x - int(x)), _cubic(y - int(y))
+            corner = layout[i, 0] + (int(y) - 1) * pitch + int(x) - 1
+            for j in range(4):
+                level = slope = 0.0
+                for k in range(4):
+                    value = night.snr_of_code[np.uintp(values[np.uintp(corner + j * pitch + k)] & 255)]
+                    level, slope = level + across[k] * value, slope + x_slope[k] * value
+                light += root * down[j] * level
+                along_x, along_y = along_x + root * down[j] * slope, along_y + root * y_slope[j] * level
+            weight += root * root
+        if parts > 1:  # The mean of correlated samples along a trail has less variance than any one.
+            light, along_x, along_y = light / parts, along_x / parts, along_y / parts
+            weight /= parts * np.sqrt(1 + trail**2 * (1 - 1 / parts**2) / 12)
+        hour = night.hours[i]
+        curve[0, i], curve[1, i] = light, weight
+        a, b, bt, btt = a + light, b + weight, bt + weight * hour, btt + weight * hour * hour
+        gx, gy, gxt, gyt = gx + along_x, gy + along_y, gxt + along_x * hour, gyt + along_y * hour
+    if not (a > 0 and b > 0):
+        return 0.0, 0.0
+    mean, scale = bt / b, 2 * night.sigma**2 / a
+    variance = btt / b - mean * mean + 1e-6 * night.hours[0] ** 2
+    step[2], step[3] = scale * (gxt - mean * gx) / variance, scale * (gyt - mean * gy) / variance
+    step[0], step[1] = scale * gx - mean * step[2], scale * gy - mean * step[3]
+    root = np.sqrt(b * kept_at(night, speed))
+    return a / root, (gx * step[0] + gy * step[1] + gxt * step[2] + gyt * step[3]) / (2 * root)
+
+
+@kernel
+def kept_at(night: Night, speed: float) -> float:
+    """`Metric.kept_at`, for speeds that are evenly spaced in the logarithm."""
+    place = np.log(max(speed / night.speeds[0], 1.0)) / np.log(night.speeds[1] / night.speeds[0])
+    index = min(int(place), len(night.kept) - 2)
+    return night.kept[index] + min(place - index, 1.0) * (night.kept[index + 1] - night.kept[index])
+
+
+@kernel
+def _climb(cutouts: Cutouts, night: Night, track: NDArray, keep: float, curve: NDArray) -> float:
+    """Move `track` to the nearest peak and return its S/N. Gives up on one that will not reach `keep`."""
+    step, next_step, trial = np.zeros(4), np.zeros(4), np.empty(4)
+    snr, gain = _measure(cutouts, night, track, curve, step)
+    boost, longest = 1.0, max(-night.hours[0], night.hours[-1])
+    for _ in range(_MOST_STEPS):
+        if snr + 4 * gain + 0.3 < keep or gain < 2e-3 or boost < 0.1:
+            break
+        length = np.hypot(step[0], step[1]) + longest * np.hypot(step[2], step[3])
+        for k in range(4):
+            trial[k] = track[k] + min(boost, 4 * night.sigma / length) * step[k]
+        reached, next_gain = _measure(cutouts, night, trial, curve, next_step)
+        if reached > snr:
+            # The step assumes a faint Gaussian peak. A bright, clipped one is far flatter.
+            boost = 2 * boost if reached - snr > 1.4 * boost * gain else max(boost / 2, min(boost, 1.0))
+            snr, gain = reached, next_gain
+            for k in range(4):
+                track[k], step[k] = trial[k], next_step[k]
+        else:
+            boost /= 3
+    return snr
+
+
+@kernel
+def _extent(cutouts: Cutouts, night: Night, track: NDArray) -> float:
+    """The radius beyond which a track's own light no longer makes tracks."""
+    radius = 2.5 * night.sigma
+    while radius < _WIDEST_IN_SIGMA * night.sigma:
+        a = b = 0.0
+        for k in range(8):
+            ring = _nearest_snr(cutouts, night, track, radius * np.cos(k * np.pi / 4), radius * np.sin(k * np.pi / 4))
+            a, b = a + ring[0] / 8, b + ring[1] / 8
+        if a < 2 * np.sqrt(b):
+            break
+        radius *= 1.15
+    return radius
+
+
+@kernel
+def _erase(cutouts: Cutouts, night: Night, track: NDArray, radius: float) -> None:
+    values, layout = cutouts
+    speed = np.hypot(track[2], track[3]) + 1e-9
+    for i in range(len(layout)):
+        x = track[0] + track[2] * night.hours[i] - layout[i, 3]
+        y = track[1] + track[3] * night.hours[i] - layout[i, 1]
+        half = speed * night.exposure_h[i] / 2
+        reach = radius + half
+        for row in range(max(int(y - reach), 0), min(int(y + reach) + 1, layout[i, 2])):
+            for column in range(max(int(x - reach), 0), min(int(x + reach) + 1, layout[i, 4])):
+                along = ((column - x) * track[2] + (row - y) * track[3]) / speed
+                beyond = max(abs(along) - half, 0.0)
+                if (column - x) ** 2 + (row - y) ** 2 - along**2 + beyond**2 < radius**2:
+                    values[layout[i, 0] + row * layout[i, 4] + column] = 0
+
+
+@kernel
+def _next_track(
+    cutouts: Cutouts, night: Night, seeds: NDArray, start: int, keep: float, track: NDArray, curve: NDArray
+) -> tuple[int, float, float]:
+    """Follow seeds from `start` until one makes a track. Returns the next seed, the S/N and the extent."""
+    for index in range(start, len(seeds)):
+        for k in range(4):
+            track[k] = seeds[index, k]
+        a, b = _nearest_snr(cutouts, night, track, 0.0, 0.0)
+        if a < seeds[index, 4] * np.sqrt(b) or _climb(cutouts, night, track, keep, curve) < keep:
+            continue
+        snr, _ = _measure(cutouts, night, track, curve, np.empty(4))
+        radius = _extent(cutouts, night, track)
+        _erase(cutouts, night, track, radius)
+        return index + 1, snr, radius
+    return len(seeds), 0.0, 0.0
+
+
+def track_dtype(exposures: int) -> np.dtype:
+    """`state` is (x, y, vx, vy), and `curve` each exposure's (A, B)."""
+    return np.dtype([("state", "f8", 4), ("snr", "f8"), ("radius", "f8"), ("curve", "f4", (2, exposures))])
+
+
+def follow(cutouts: Cutouts, night: Night, seeds: NDArray, keep: float) -> NDArray:
+    """The tracks above `keep` that `seeds` lead to: rows of (x, y, vx, vy, least S/N), strongest first.
+
+    Each track is erased from `cutouts`, or one bright mover would become every track that crosses it.
+    """
+    rows, start = [], 0
+    while start < len(seeds):
+        track, curve = np.empty(4), np.empty((2, len(night.hours)))
+        start, snr, radius = _next_track(cutouts, night, seeds, start, keep, track, curve)
+        if snr > 0:
+            rows.append((track, snr, radius, curve))
+    return np.array(rows, track_dtype(len(night.hours)))

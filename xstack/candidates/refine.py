@@ -1,0 +1,105 @@
+"""Refine tracks on the cube's own pixels, and vet them."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xstack.candidates import vet
+from xstack.candidates.fit import Solution, TrackFit, offsets_in, render, trailed_psf
+from xstack.candidates.follow import track_dtype
+from xstack.candidates.stamps import Stamps, TrackPixels, geometry_for, lay_out
+from xstack.likelihood.packed import PackedImages
+
+_MOST_RECUTS, _MOST_TEMPLATES = 3, 6
+_SETTLED = 16.0  # The template is refitted while the mover's model changes by more than this chi-square.
+
+
+def refined_dtype(exposures: int) -> np.dtype:
+    """`snr` leaves out the outlying exposures, and `raw_snr` does not. `error` is that of `state`."""
+    more = [("raw_snr", "f8"), ("flux", "f8"), ("flux_err", "f8"), ("error", "f8", 4), ("n", "i8"), ("flags", "i8")]
+    return np.dtype(track_dtype(exposures).descr + more)
+
+
+def _read(images: PackedImages, states: NDArray, voxels: float) -> Iterator[TrackPixels]:
+    """Each track's pixels, read for as many tracks at once as `voxels` allows: a file is opened once for all."""
+    stack = images.model.stack
+    geometries = [geometry_for(images, float(np.hypot(*state[2:]))) for state in states]
+    layouts = [lay_out(images, *pair) for pair in zip(geometries, states, strict=True)]
+    start = 0
+    while start < len(states):
+        geometry, stop = geometries[start], start + 1
+        room = voxels / (len(stack) * np.prod(geometry.patch_shape)) - len(layouts[start].windows)
+        while stop < len(states) and geometries[stop] == geometry and (room := room - len(layouts[stop].windows)) >= 0:
+            stop += 1
+        windows = [layout.windows for layout in layouts[start:stop]]
+        image, weight = stack.read(np.arange(len(stack)), np.concatenate(windows), geometry.patch_shape)
+        ends = np.cumsum([len(part) for part in windows])[:-1]
+        for layout, *arrays in zip(layouts[start:stop], np.split(image, ends), np.split(weight, ends), strict=True):
+            yield TrackPixels(images, geometry, layout, *arrays)
+        start = stop
+
+
+def _fit(pixels: TrackPixels, state: NDArray, flux: float, free: NDArray) -> tuple[Solution, Stamps, NDArray, bool]:
+    """Fit the `free` exposures, less outliers. Also returns those used, and whether the fit stayed centred."""
+    model, geometry, corners = pixels.images.model, pixels.geometry, pixels.layout.corners
+    for _ in range(_MOST_TEMPLATES):
+        psf = trailed_psf(model, geometry, state[2:])
+        mover = np.float32(flux) * render(psf, offsets_in(corners, state, model.stack.hours), geometry.shape)[0]
+        stamps = pixels.stamps(mover)
+        fit = TrackFit(model, geometry, stamps, psf, mover)
+        best, used = fit.evaluate(state, free), free
+        for attempt in range(3):
+            wanted = free & ~vet.outliers(*(best.curve * free))
+            if (wanted != used).any():
+                best, used = fit.evaluate(best.state, wanted), wanted
+            elif attempt:
+                break
+            best = fit.maximise(best, used)
+        change = np.array([best.flux - flux, *(best.flux * (best.state - state))])
+        state, flux = best.state, max(best.flux, 0.0)
+        small = change @ best.information @ change < max(_SETTLED, (0.003 * best.snr) ** 2)
+        if small or best.snr < 3 or model.stack.differenced:
+            break
+    return best, stamps, used, fit.within_stamps(state, geometry.slack)
+
+
+def _errors(best: Solution, used: NDArray) -> NDArray:
+    """Errors of (x, y, vx, vy): the Cramér-Rao bound, widened if the positions scatter about the line."""
+    if best.snr < 3:
+        return np.full(4, np.nan)
+    products = best.products[used & (best.products[:, 1, 1] * best.products[:, 2, 2] > 0)]
+    own_flux = products[:, 0, 3] / np.maximum(products[:, 0, 0], 1e-30)
+    pull = products[:, 1:, 3] - own_flux[:, None] * products[:, 1:, 0]
+    scatter = (pull**2).sum() / np.einsum("ijj->", products[:, 1:, 1:3]) - 2 / np.sqrt(max(len(products), 1))
+    # Fitting four coordinates adds 4 to the squared S/N, and a weak peak is less round than its curvature says.
+    faintness = best.snr**2 / (best.snr**2 - 8)
+    variance = np.diag(np.linalg.pinv(best.information, hermitian=True))[1:] / best.flux**2
+    return np.sqrt(np.abs(variance) * max(scatter, 1) * faintness)
+
+
+def refine(images: PackedImages, tracks: NDArray, shadows: NDArray, threshold: float, voxels: float) -> NDArray:
+    """Refine followed `tracks`, leaving out the exposures in their `shadows`."""
+    model, stack = images.model, images.model.stack
+    out = np.zeros(len(tracks), refined_dtype(len(stack)))
+    out["state"], out["radius"] = tracks["state"], tracks["radius"]
+    a, b = tracks["curve"].sum(axis=2).T
+    out["flux"] = a / b * model.flux_unit
+    waiting = np.argsort(np.hypot(*tracks["state"][:, 2:].T), kind="stable")  # Like speeds share a stamp size.
+    for _ in range(_MOST_RECUTS):
+        moved = []
+        for k, pixels in zip(waiting, _read(images, out["state"][waiting], voxels), strict=True):
+            row, free = out[k], ~shadows[k]
+            best, stamps, used, centred = _fit(pixels, row["state"].copy(), row["flux"] / model.flux_unit, free)
+            (a, b), curve = best.curve * free, best.curve * used
+            flags = vet.vet_curve(a, b, stack.least_exposures)
+            flags |= vet.vet_place(stack, best.state, curve, stamps.starry, stamps.clipped, best.snr < 2 * threshold)
+            row["state"], row["snr"], row["curve"], row["error"] = best.state, best.snr, curve, _errors(best, used)
+            row["raw_snr"] = a.sum() / np.sqrt(b.sum()) if (used != free).any() else best.snr
+            row["flux"], row["flux_err"] = np.array([best.flux, best.information[0, 0] ** -0.5]) * model.flux_unit
+            row["n"] = np.count_nonzero(curve[1] > 0.02 * model.point_response**2)
+            row["flags"] = flags | (vet.Flag.FEW_EXPOSURES if best.snr < threshold else 0)
+            if not centred and best.snr > threshold - 2:
+                moved.append(k)
+        waiting = np.array(moved, int)
+    return out

@@ -1,0 +1,120 @@
+"""The `xstack` command."""
+
+import argparse
+import logging
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any, NoReturn
+
+import xstack
+from xstack.errors import InputError
+from xstack.settings import Detection, Reading, Resources
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # so that `--angle -20:20` is a value
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def _range(text: str) -> tuple[float, float]:
+    try:
+        low, high = map(float, text.split(":"))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a range like 2:25") from None
+    return low, high
+
+
+def _add_settings(parser: argparse.ArgumentParser, *kinds: type) -> None:
+    for kind in kinds:
+        group = parser.add_argument_group(kind.__name__.lower())
+        for option in fields(kind):
+            flag, details = option.name.replace("_", "-"), dict(option.metadata)
+            if details["type"] is not bool:
+                details["help"] += "" if option.default is None else f" (default {option.default})"
+                group.add_argument(f"--{flag}", **details)
+            elif option.default:
+                group.add_argument(f"--no-{flag}", dest=option.name, action="store_false", help=f"do not {details['help']}")
+            else:
+                group.add_argument(f"--{flag}", action="store_true", help=details["help"])
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="xstack", description=xstack.__doc__)
+    parser.add_argument("--version", action="version", version=f"xstack {xstack.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    demo, ingest, info, search = (
+        commands.add_parser(name, help=purpose, description=purpose)
+        for name, purpose in (
+            ("demo", "make a small night, search it, and print what was planted and found"),
+            ("ingest", "read FITS exposures into a Zarr cube"),
+            ("info", "show what was read, measured and assumed for each exposure"),
+            ("search", "find moving sources"),
+        )
+    )
+    for command in (ingest, info, search):
+        command.add_argument("inputs", nargs="+", metavar="INPUT", help="FITS files, a folder, a quoted glob, or a cube")
+    demo.add_argument("-o", "--output", metavar="DIR", default="xstack-demo", help="default xstack-demo")
+    ingest.add_argument("-o", "--output", metavar="CUBE", required=True, help="the cube to write")
+    search.add_argument("-o", "--output", metavar="RUN", help="the folder for the results")
+    for command in (demo, ingest, search):
+        command.add_argument("--overwrite", action="store_true", help="replace an earlier result")
+    info.add_argument("--json", action="store_true", help="print JSON")
+    search.add_argument("--plan", action="store_true", help="print the threshold, depth and cost, and stop")
+    motion = search.add_argument_group("motion")
+    motion.add_argument("--rate", type=_range, metavar="LO:HI", required=True, help="slowest and fastest speed")
+    motion.add_argument("--rate-unit", choices=("arcsec/h", "pix/h"), default="arcsec/h", help="default arcsec/h")
+    motion.add_argument("--angle", type=_range, metavar="LO:HI", help="degrees from north through east (default: all)")
+    _add_settings(demo, Resources)
+    _add_settings(ingest, Reading, Resources)
+    _add_settings(info, Reading, Resources)
+    _add_settings(search, Detection, Reading, Resources)
+    return parser
+
+
+def _search(options: dict[str, Any]) -> str:
+    import astropy.units as u
+
+    from xstack.report import text
+
+    motion = xstack.Linear(options.pop("rate") * u.Unit(options.pop("rate_unit")), options.pop("angle", None))
+    inputs, output, overwrite = options.pop("inputs"), options.pop("output", None), options.pop("overwrite", False)
+    if options.pop("plan", False):
+        return text.plan(xstack.plan(inputs, motion, **options))
+    if output is None:
+        raise InputError("Name a folder for the results with -o RUN.")
+    return text.candidates(xstack.search(inputs, motion, output=output, overwrite=overwrite, **options), output)
+
+
+def _run(command: str, options: dict[str, Any]) -> str:
+    from xstack.report import text
+
+    if command == "search":
+        return _search(options)
+    if command == "demo":
+        return text.demo(xstack.demo(**options), options["output"])
+    if command == "ingest":
+        return text.cube(xstack.ingest(**options), options["output"])
+    show = text.as_json if options.pop("json", False) else text.exposures
+    return show(xstack.info(options.pop("inputs"), **options))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    logging.basicConfig(format="%(message)s")
+    try:
+        options = vars(build_parser().parse_args(arguments))
+        print(_run(options.pop("command"), options))
+    except BrokenPipeError:
+        return 0
+    except (InputError, OSError) as error:
+        print(f"xstack: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("xstack: interrupted. Run the same command again to resume.", file=sys.stderr)
+        return 130
+    return 0

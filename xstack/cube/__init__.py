@@ -1,0 +1,1 @@
+"""FITS in, registration, PSFs, and the cube in Zarr."""

@@ -1,0 +1,104 @@
+"""The usable exposures of a cube, as small arrays and pixel readers that any worker can hold."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from xstack.cube.chunks import Box, Windows
+from xstack.cube.schema import validate
+from xstack.cube.store import windows_of
+from xstack.errors import InputError
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Exposures in order of time. Positions are array indices: add `origin` for reference pixels."""
+
+    image: Windows
+    weight: Windows
+    layers: NDArray  # index of each exposure in the cube
+    shape: tuple[int, int]
+    origin: NDArray  # (x, y)
+    mjd_utc: NDArray
+    exposure_h: NDArray
+    noise: NDArray
+    flux_scale: NDArray
+    psf: NDArray
+    fwhm: float
+    footprints: NDArray
+    detector_boxes: NDArray  # the footprints before any cropping, in which `to_detector` is scaled
+    to_detector: NDArray
+    differenced: bool
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    @cached_property
+    def bounds(self) -> Box:
+        low, high = self.footprints.min(axis=0).tolist(), self.footprints.max(axis=0).tolist()
+        return Box(low[0], high[1], low[2], high[3])
+
+    @cached_property
+    def psf_norm(self) -> NDArray:
+        return np.sqrt((self.psf.astype(float) ** 2).sum(axis=(1, 2)))
+
+    @cached_property
+    def share(self) -> NDArray:
+        """Each exposure's share of the information on a point source."""
+        information = (self.flux_scale * self.psf_norm / self.noise) ** 2
+        return information / information.sum()
+
+    @cached_property
+    def epoch_mjd_utc(self) -> float:
+        """The mean time, weighted by information, at which position and velocity are uncorrelated."""
+        return round(float(self.mjd_utc[0] + self.share @ (self.mjd_utc - self.mjd_utc[0])), 6)
+
+    @cached_property
+    def hours(self) -> NDArray:
+        return (self.mjd_utc - self.epoch_mjd_utc) * 24
+
+    @property
+    def least_exposures(self) -> int:
+        """Fewer exposures than this do not make a track."""
+        return int(np.clip(len(self) // 2, min(len(self), 3), 5))
+
+    def read(self, exposures: NDArray, corners: NDArray, shape: tuple[int, int]) -> tuple[NDArray, NDArray]:
+        """Pixels and weights, each (window, exposure, y, x). Pixels of weight 0 may hold anything."""
+        layers = self.layers[exposures]
+        return self.image.read(layers, corners, shape), self.weight.read(layers, corners, shape)
+
+
+def stack_of(cube: xr.Dataset, *, differenced: bool = False) -> Stack:
+    validate(cube)
+    origin = np.array([cube.x.values[0], cube.y.values[0]])
+    shape = cube.sizes["y"], cube.sizes["x"]
+    small = cube.drop_vars(["image", "weight"]).compute(scheduler="synchronous")
+    boxes = small.footprint.values - np.repeat(origin[::-1], 2)
+    layers = np.flatnonzero(small.usable.values & Box(0, shape[0], 0, shape[1]).meets(boxes))
+    layers = layers[np.argsort(small.mjd_utc.values[layers], kind="stable")]
+    small = small.isel(exposure=layers)
+    if len(np.unique(small.mjd_utc.values)) < 2:
+        raise InputError("Finding motion takes at least two usable exposures at different times.")
+    for name in ("mjd_utc", "noise", "flux_scale", "fwhm"):
+        if not (np.isfinite(small[name].values) & (small[name].values > 0)).all():
+            raise InputError(f"The cube's {name!r} must be a positive number for every usable exposure.")
+    return Stack(
+        image=windows_of(cube, "image"),
+        weight=windows_of(cube, "weight"),
+        layers=layers,
+        shape=shape,
+        origin=origin,
+        mjd_utc=small.mjd_utc.values,
+        exposure_h=np.nan_to_num(small.exposure_s.values) / 3600,
+        noise=small.noise.values,
+        flux_scale=small.flux_scale.values,
+        psf=small.psf.values.astype(np.float32),
+        fwhm=float(np.median(small.fwhm.values)),
+        footprints=np.clip(boxes[layers], 0, np.repeat(shape, 2)),
+        detector_boxes=boxes[layers],
+        to_detector=small.to_detector.values,
+        differenced=differenced or bool(cube.attrs.get("differenced")),
+    )

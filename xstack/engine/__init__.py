@@ -1,0 +1,1 @@
+"""The plan of a search, and the screen that runs a bank over a tile."""

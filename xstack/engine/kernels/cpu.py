@@ -1,0 +1,188 @@
+"""The screen on a CPU: integer planes, summed along tracks in vector registers.
+
+Exposures are first summed within each segment of the night, once for a whole cell of templates. Each
+template then adds one shifted row from each segment. The signal A is summed at every start. The
+information B varies slowly, so it is summed at every second start, by the same code.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xstack.simd import any_greater, convert, kernel, load, maximum, repeat_twice, splat, sqrt, store
+
+PAD = 64  # zeros between the rows of a plane, which stand in for bounds checks
+RUN = 128  # starts in one vector
+_HALF_RUN = RUN // 2
+
+
+class Planes(NamedTuple):
+    """Each exposure as phases x phases planes, so that strided starts are consecutive in memory."""
+
+    values: NDArray  # flat
+    layout: NDArray  # (exposure, 5): index of the first value, first row, rows, first column, columns
+    phases: int
+
+
+class Paths(NamedTuple):
+    """Template m of cell c is at `within[c, i] + between[m, s]` in exposure i of segment s, as (x, y)."""
+
+    within: NDArray
+    between: NDArray
+
+
+@kernel
+def fill_signal(packed: NDArray, unit: int, phases: int, limit: int, scale: float, out: NDArray, start: int) -> None:
+    """Write one exposure's clipped, weighted S/N. Both sides of `packed` are multiples of the stride."""
+    rows, columns = packed.shape[0] // (unit * phases), packed.shape[1] // (unit * phases)
+    line, pitch = np.empty(packed.shape[1], np.int8), columns + PAD
+    top, factor = np.float32(limit), np.float32(scale)
+    for y in range(rows * phases):
+        row = packed[y * unit]
+        for x in range(len(row)):
+            value = max(min(np.float32(np.int8(row[x])), top), -top) * np.float32(np.uint8(row[x] >> 8)) * factor
+            line[x] = np.int32(np.rint(max(min(value, np.float32(127)), np.float32(-127))))
+        for phase in range(phases):
+            source = line[phase * unit :]
+            target = out[start + ((y % phases * phases + phase) * rows + y // phases) * pitch :]
+            if unit * phases == 2:  # A constant stride vectorises.
+                for x in range(columns):
+                    target[x] = source[2 * x]
+            else:
+                for x in range(columns):
+                    target[x] = source[np.uintp(x * unit * phases)]
+
+
+@kernel
+def fill_information(packed: NDArray, step: int, scale: float, dither: float, out: NDArray, start: int) -> None:
+    """Write one exposure's information at every `step`-th pixel. `dither` unbiases the sum of rounded values."""
+    columns = packed.shape[1] // step
+    for y in range(packed.shape[0] // step):
+        row, target = packed[y * step + step // 4, step // 4 :], out[start + y * (columns + PAD) :]
+        for x in range(columns):
+            root = np.float32(row[np.uintp(x * step)] >> 8)
+            target[x] = np.int32(min(root * root * np.float32(scale) + np.float32(dither), np.float32(32767)))
+
+
+@kernel
+def _sum_rows(
+    planes: Planes, path: NDArray, first: int, y: int, x: int, rows: int, columns: int, out: NDArray, at: int, pitch: int
+) -> None:
+    """Sum the exposures from `first` along `path`, for starts a whole stride apart from (x, y), in units."""
+    values, layout, phases = planes
+    terms, live = np.empty((len(path), 5), np.int64), np.empty((len(path), 3), np.int64)
+    for k in range(len(path)):
+        start, top, height, left, width = layout[first + k]
+        u, v = x + path[k, 0], y + path[k, 1]
+        terms[k, 0] = start + (v % phases * phases + u % phases) * height * (width + PAD)
+        terms[k, 1], terms[k, 2], terms[k, 3], terms[k, 4] = v // phases - top, height, u // phases - left, width
+    for row in range(rows):
+        count = 0
+        for k in range(len(path)):
+            if 0 <= terms[k, 1] + row < terms[k, 2]:
+                live[count, 0] = terms[k, 0] + (terms[k, 1] + row) * (terms[k, 4] + PAD)
+                live[count, 1], live[count, 2] = terms[k, 3], terms[k, 4]
+                count += 1
+        for column in range(0, columns, PAD):
+            sums = splat(np.int16(0), PAD)
+            for k in range(count):
+                index = live[k, 0] + min(max(live[k, 1] + column, -PAD), live[k, 2])
+                sums += convert(load(values, index, PAD), np.int16)
+            store(out, at + row * pitch + column, sums)
+
+
+@kernel
+def _sum_segments(
+    planes: Planes, within: NDArray, between: NDArray, segments: NDArray, area: tuple, out: NDArray, pitch: int
+) -> NDArray:
+    """Sum each segment that has data near `area` (first row, rows, first column, columns, in starts).
+
+    Returns the index in `out` at which each template finds the area's first start, for each such segment.
+    """
+    top, rows, left, columns = area
+    phases, layout = planes.phases, planes.layout
+    where, count, at = np.empty((len(between), len(segments) - 1), np.int64), 0, 0
+    for s in range(len(segments) - 1):
+        x0, y0 = between[:, s, 0].min() // phases, between[:, s, 1].min() // phases
+        width = columns + between[:, s, 0].max() // phases - x0
+        height = rows + between[:, s, 1].max() // phases - y0
+        seen = False
+        for i in range(segments[s], segments[s + 1]):
+            x, y = left + x0 + within[i, 0] // phases - layout[i, 3], top + y0 + within[i, 1] // phases - layout[i, 1]
+            seen |= -width <= x < layout[i, 4] and -height <= y < layout[i, 2]
+        if not seen:
+            continue
+        path, summed = within[segments[s] : segments[s + 1]], np.full((phases, phases), -1)
+        for m in range(len(between)):
+            x, y = between[m, s, 0], between[m, s, 1]
+            if summed[y % phases, x % phases] < 0:
+                summed[y % phases, x % phases] = at
+                v, u = (top + y0) * phases + y % phases, (left + x0) * phases + x % phases
+                _sum_rows(planes, path, segments[s], v, u, height, width, out, at, pitch)
+                at += height * pitch
+            where[m, count] = summed[y % phases, x % phases] + (y // phases - y0) * pitch + x // phases - x0
+        count += 1
+    return where[:, :count].copy()
+
+
+@kernel
+def _collect(run: NDArray, columns: int, y: int, x: int, template: int, found: NDArray, count: int) -> int:
+    """Append the starts of a run (sums, then limits) that pass, and are peaks along the row."""
+    for lane in range(min(columns, RUN)):
+        value = run[lane]
+        if value > run[RUN + lane] and value >= run[max(lane - 1, 0)] and value >= run[min(lane + 1, RUN - 1)]:
+            if count < len(found):
+                found[count, 0], found[count, 1], found[count, 2] = x + lane, y, template
+                found[count, 3] = 1024 * value // max(run[RUN + lane], 1)
+            count += 1
+    return count
+
+
+@kernel
+def screen_area(
+    signal: Planes,
+    information: Planes,
+    signal_paths: Paths,
+    information_paths: Paths,
+    segments: NDArray,
+    cells: NDArray,
+    factors: NDArray,
+    floor: int,
+    area: tuple,
+    work: tuple,
+    found: NDArray,
+) -> int:
+    """Find the (x, y, template) in `area` with `A > factors[template] * sqrt(max(B, floor))`.
+
+    `area` starts on an even row and column. Column 3 of `found` is 1024 times A over that limit. Returns the
+    number found, which may be more than `found` holds.
+    """
+    top, rows, left, columns = area
+    a_sums, a_pitch, b_sums, b_pitch = work
+    width, pairs, count = (columns + RUN - 1) // RUN * RUN, (rows + 1) // 2, 0
+    run, least = np.empty(2 * RUN, np.int16), splat(np.int16(floor), _HALF_RUN)
+    for cell in range(len(cells) - 1):
+        first, last = cells[cell], cells[cell + 1]
+        within, between = information_paths.within[cell], information_paths.between[first:last]
+        coarse = (top // 2, pairs, left // 2, width // 2)
+        b_at = _sum_segments(information, within, between, segments, coarse, b_sums, b_pitch)
+        within, between = signal_paths.within[cell], signal_paths.between[first:last]
+        a_at = _sum_segments(signal, within, between, segments, (top, rows, left, width), a_sums, a_pitch)
+        for pair in range(pairs if a_at.shape[1] else 0):
+            for m in range(last - first):
+                for x in range(0, width, RUN):
+                    b, shift = splat(np.int16(0), _HALF_RUN), pair * b_pitch + x // 2
+                    for s in range(b_at.shape[1]):
+                        b += load(b_sums, b_at[m, s] + shift, _HALF_RUN)
+                    root = sqrt(convert(maximum(b, least), np.float32))
+                    limit = repeat_twice(convert(root * splat(factors[first + m], _HALF_RUN), np.int16))
+                    for y in range(2 * pair, min(2 * pair + 2, rows)):
+                        a, shift = splat(np.int16(0), RUN), y * a_pitch + x
+                        for s in range(a_at.shape[1]):
+                            a += load(a_sums, a_at[m, s] + shift, RUN)
+                        if any_greater(a, limit):
+                            store(run, 0, a)
+                            store(run, RUN, limit)
+                            count = _collect(run, columns - x, top + y, left + x, first + m, found, count)
+    return count

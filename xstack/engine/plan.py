@@ -1,0 +1,189 @@
+"""What a search will do, what it will cost, and whether it can be done, before any pixel is read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xstack.cube.chunks import Box, cells_under, even_size
+from xstack.cube.stack import Stack
+from xstack.engine.cutouts import cutout_boxes
+from xstack.engine.lattice import Lattice, choose_lattice
+from xstack.engine.trials import false_tracks, metric_volume, threshold_for
+from xstack.errors import InputError
+from xstack.likelihood import tiles
+from xstack.likelihood.packed import Tile
+from xstack.motion.bank import Bank
+from xstack.motion.linear import Linear, Velocities
+from xstack.motion.metric import Metric, metric_of
+from xstack.settings import Detection
+
+DEFAULT_FALSE_ALARM = 0.01
+MOST_TEMPLATES, MOST_TASKS, MOST_FALSE_TRACKS, MOST_DAYS = 1e7, 300_000, 1e5, 7
+_BLOCK_TEMPLATES = 40_000
+_BYTES_PER_VOXEL, _BYTES_PER_TASK = 3.6, 0.2  # cutouts and planes; the share of memory left for the rest
+_SECONDS_PER_VOXEL = 1e-8
+
+
+@dataclass(frozen=True)
+class ScreenTask:
+    tile: Box  # of starts: positions at the epoch
+    block: Box  # of the bank's cells
+
+
+@dataclass(frozen=True)
+class Design:
+    """What every task of a search shares."""
+
+    metric: Metric
+    lattice: Lattice
+    bank: Bank
+    threshold: float
+
+    def reach(self, stack: Stack, velocity: NDArray) -> NDArray:
+        """How far from its starts a task reads each exposure, as (y0, y1, x0, x1)."""
+        ends = np.array([velocity.min(axis=0), velocity.max(axis=0)])[:, None, ::-1] * stack.hours[:, None]
+        trail = np.abs(velocity).max() * stack.exposure_h[:, None] / 2
+        margin = 3 * stack.fwhm + 2 * self.lattice.stride + 2 + trail  # Follow-up leaves the lattice.
+        sides = np.stack([np.floor(ends.min(axis=0) - margin), np.ceil(ends.max(axis=0) + margin)], axis=2)
+        return sides.reshape(-1, 4).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Plan:
+    design: Design
+    volume: float
+    templates: int
+    tiles: list[Tile]
+    tasks: list[ScreenTask]
+    summary: dict[str, Any]
+
+
+def _too_large(what: str) -> InputError:
+    return InputError(
+        f"The bank is too large to finish: {what}. Narrow --rate or --angle, or search a shorter span of time."
+    )
+
+
+def _task_bytes(stack: Stack, design: Design, tile: Box, reach: NDArray) -> float:
+    y0, y1, x0, x1 = cutout_boxes(tile, reach, stack.footprints, 2 * design.lattice.stride).T
+    return float(((y1 - y0) * (x1 - x0)).sum() * _BYTES_PER_VOXEL)
+
+
+def _tile_block(stack: Stack, design: Design, velocity: NDArray, side: int) -> list[Box]:
+    """Tiles of every start from which a track of a block crosses enough exposures."""
+    ends = -np.array([velocity.min(axis=0), velocity.max(axis=0)])[:, None, ::-1] * stack.hours[:, None]
+    sides = np.stack([np.floor(ends.min(axis=0)), np.ceil(ends.max(axis=0))], axis=2).reshape(-1, 4)
+    starts = stack.footprints + sides.astype(np.int64)
+    ranked, multiple = np.sort(starts, axis=0), 2 * design.lattice.stride
+    low = ranked[stack.least_exposures - 1, ::2] // multiple * multiple
+    extent = ranked[-stack.least_exposures, 1::2] - low
+    if (extent <= 0).any():
+        return []
+    height, width = (multiple * even_size(-(-int(length) // multiple), max(1, side // multiple)) for length in extent)
+    inside = np.clip(starts - np.repeat(low, 2), 0, np.repeat(extent, 2))
+    (top, left), cells = low.tolist(), cells_under(inside, (height, width))
+    boxes = (Box(top + j * height, top + (j + 1) * height, left + i * width, left + (i + 1) * width) for j, i in cells)
+    return [box for box in boxes if box.meets(starts).sum() >= stack.least_exposures]
+
+
+def _screen_tasks(stack: Stack, design: Design, memory: float, workers: int) -> tuple[list[ScreenTask], int, float, float]:
+    """Tasks that fit in `memory`, the number of templates, the tracks to screen, and the largest task's bytes."""
+    bank, span = design.bank, float(np.ptp(stack.hours))
+    widest = np.sqrt(memory / _BYTES_PER_VOXEL / tiles.depth(stack))
+    # Tracks of one block fan out by half its width on average, which should leave most of a cutout useful.
+    most_cells = min(2 * widest / (bank.step * bank.cell * span), np.sqrt(_BLOCK_TEMPLATES) / bank.cell)
+    blocks = bank.blocks(max(1, int(most_cells)))
+    if len(blocks) > MOST_TASKS:
+        raise _too_large(f"over {MOST_TASKS:,} tasks")
+    tasks, templates, tracks, largest = [], 0, 0.0, 0.0
+    for block in blocks:
+        velocity, _ = bank.templates(block)
+        if len(velocity) == 0:
+            continue
+        reach = design.reach(stack, velocity)
+        side = int(max(512 * design.lattice.unit, 2 * np.ptp(velocity, axis=0).max() * span))
+        while boxes := _tile_block(stack, design, velocity, side):
+            sample = boxes[:: max(1, len(boxes) // 16)]
+            size = max(_task_bytes(stack, design, box, reach) for box in sample)
+            busy = len(boxes) * len(blocks) >= workers or side <= 256 * design.lattice.unit
+            if (size <= memory and busy) or side <= 32:
+                largest = max(largest, size)
+                break
+            side = int(0.85 * min(side, max(boxes[0].shape)))
+        tasks += [ScreenTask(box, block) for box in boxes]
+        templates += len(velocity)
+        tracks += len(velocity) * sum(box.shape[0] * box.shape[1] for box in boxes)
+        if len(tasks) > MOST_TASKS:
+            raise _too_large(f"over {MOST_TASKS:,} tasks")
+    return tasks, templates, tracks, largest
+
+
+def _threshold(volume: float, detection: Detection) -> float:
+    if volume == 0:
+        raise InputError(
+            "No requested track joins enough exposures: at these rates a source would leave the field, or the "
+            "frames show different sky. Check --rate, its unit and --angle, and that the files are of one night."
+        )
+    if detection.threshold is None:
+        return threshold_for(volume, detection.false_alarm or DEFAULT_FALSE_ALARM)
+    if (count := false_tracks(volume, detection.threshold)) > MOST_FALSE_TRACKS:
+        raise InputError(
+            f"Noise alone would give about {count:.0e} tracks above --threshold {detection.threshold:g}. "
+            f"Raise it: {threshold_for(volume, DEFAULT_FALSE_ALARM):.1f} gives a 1% chance of one."
+        )
+    return detection.threshold
+
+
+def _require_finishable(stack: Stack, lattice: Lattice, workers: int) -> None:
+    if lattice.templates > MOST_TEMPLATES:
+        raise _too_large(f"about {lattice.templates:.1e} velocities, and the limit is {MOST_TEMPLATES:.0e}")
+    area = np.median((stack.footprints[:, 1::2] - stack.footprints[:, ::2]).prod(axis=1))
+    if (days := lattice.seconds_per_pixel * area / workers / 86400) > MOST_DAYS:
+        raise _too_large(f"about {days:.0f} days on {workers} workers, and the limit is {MOST_DAYS}")
+
+
+def _velocities(stack: Stack, motion: Linear, wcs: str) -> Velocities:
+    return motion.in_pixels(wcs, Box(*(np.array(stack.bounds) + np.repeat(stack.origin[::-1], 2)).tolist()))
+
+
+def make_plan(stack: Stack, motion: Linear, wcs: str, detection: Detection, memory: int, workers: int) -> Plan:
+    metric, velocities = metric_of(stack), _velocities(stack, motion, wcs)
+    if velocities.fastest * metric.spread_h > 1e8:
+        raise _too_large(f"tracks {velocities.fastest * np.ptp(stack.hours):.0e} pixels long")
+    volume = metric_volume(stack, metric, velocities)
+    threshold = _threshold(volume, detection)
+    lattice = choose_lattice(stack, metric, velocities, threshold, detection)
+    _require_finishable(stack, lattice, workers)
+    design = Design(metric, lattice, Bank(velocities, lattice.step, lattice.cell), threshold)
+    tasks, templates, tracks, task_bytes = _screen_tasks(stack, design, memory * (1 - _BYTES_PER_TASK), workers)
+    halo = int(4 * stack.fwhm)
+    shape = tiles.tile_shape(stack, halo, memory)
+    tile_bytes = (shape[0] + 2 * halo) * (shape[1] + 2 * halo) * tiles.depth(stack) * tiles.BYTES_PER_VOXEL
+    if (needed := max(task_bytes, tile_bytes)) > 1.2 * memory:
+        raise InputError(f"The smallest task needs {needed / 1e6:.0f}MB. Raise --memory to that or more.")
+    voxels = float((stack.footprints[:, 1::2] - stack.footprints[:, ::2]).prod(axis=1).sum())
+    seconds = lattice.seconds_per_pixel / lattice.templates * tracks + _SECONDS_PER_VOXEL * voxels
+    limit = threshold / np.sqrt(((stack.flux_scale * stack.psf_norm / stack.noise) ** 2).sum())
+    summary = {
+        "exposures": len(stack),
+        "span_h": float(np.ptp(stack.hours)),
+        "fwhm_px": stack.fwhm,
+        "longest_track_px": velocities.fastest * float(np.ptp(stack.hours)),
+        "threshold": threshold,
+        "false_tracks_expected": false_tracks(volume, threshold),
+        "limiting_flux": float(limit),
+        "templates": templates,
+        "velocity_step_px_h": lattice.step,
+        "start_stride_px": lattice.stride,
+        "segments": len(lattice.segments) - 1,
+        "mismatch": lattice.mismatch,
+        "screen_threshold": lattice.threshold,
+        "screen_tasks": len(tasks),
+        "memory_per_worker_bytes": int(max(task_bytes / (1 - _BYTES_PER_TASK), tile_bytes)),
+        "scratch_bytes": int(2 * voxels),
+        "core_seconds": seconds,
+    }
+    cells = cells_under(stack.footprints, shape)
+    return Plan(design, volume, templates, [Tile(cell, shape) for cell in cells], tasks, summary)

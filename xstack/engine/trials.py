@@ -1,0 +1,50 @@
+"""How many false tracks Gaussian noise gives, and the threshold that holds them to a stated rate.
+
+The refined S/N is a smooth Gaussian field over (x, y, vx, vy). The expected number of its local maxima above
+a high level u is `V (u³ - 3u) exp(-u² / 2) / (2 pi)^(5/2)`, where V is the volume in the field's own metric.
+No lattice enters.
+"""
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.stats import norm, qmc
+
+from xstack.cube.stack import Stack
+from xstack.motion.linear import Velocities
+from xstack.motion.metric import Metric
+
+_SAMPLES = 4096
+
+
+def metric_volume(stack: Stack, metric: Metric, velocities: Velocities) -> float:
+    """The volume of the tracks that could be accepted, those that enter or leave included."""
+    unit = qmc.Halton(5, scramble=False).random(_SAMPLES + 1)[1:]
+    velocity, area = velocities.sample(unit[:, :2], metric.margin)
+    # Each track is drawn through a point of one exposure, so it is drawn once for each that it crosses.
+    through = (unit[:, 2] * len(stack)).astype(int)
+    low, high = stack.footprints[:, [2, 0]], stack.footprints[:, [3, 1]]
+    size = (high - low)[through]
+    start = low[through] + unit[:, 3:] * size - velocity * stack.hours[through, None]
+    sums = np.zeros((4, _SAMPLES))
+    for hour, share, lower, upper in zip(stack.hours, stack.share, low, high, strict=True):
+        x, y = (start + velocity * hour).T
+        inside = (x >= lower[0]) & (x < upper[0]) & (y >= lower[1]) & (y < upper[1])
+        sums += np.array([1, share, share * hour, share * hour**2])[:, None] * inside
+    count, information = np.maximum(sums[0], 1), sums[1] + 1e-30
+    time_variance = np.maximum(sums[3] / information - (sums[2] / information) ** 2, 0)
+    density = time_variance / (2 * metric.sigma**2) ** 2 / metric.kept_at(np.hypot(*velocity.T))
+    weight = area * size.prod(axis=1) * len(stack) / count
+    return float(np.mean(weight * density * (count >= stack.least_exposures)))
+
+
+def false_tracks(volume: float, snr: float) -> float:
+    """The number expected above `snr`. However small the search, one fixed track is a trial."""
+    return float(volume * (snr**3 - 3 * snr) * np.exp(-(snr**2) / 2) / (2 * np.pi) ** 2.5 + norm.sf(snr))
+
+
+def threshold_for(volume: float, false_alarm: float) -> float:
+    """The S/N that noise alone passes, anywhere in the search, with chance `false_alarm`."""
+    expected = -np.log1p(-false_alarm)
+    if false_tracks(volume, 3.0) < expected:
+        return 3.0
+    return float(brentq(lambda snr: np.log(false_tracks(volume, snr) / expected), 3, 30))

@@ -1,0 +1,1 @@
+"""Static-sky removal, and the likelihood images psi and phi."""

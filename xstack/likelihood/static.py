@@ -1,0 +1,214 @@
+"""Remove the static sky, pixel by pixel.
+
+Each pixel's light curve is fitted as `sum_k design[i, k] * T_k`. Term 0 follows transparency. The others
+follow the ways in which the PSF changes, and a prior as wide as the local starlight confines them to stars,
+so blank sky pays for one term only.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from xstack.cube.schema import WEIGHT_STEPS
+from xstack.simd import kernel
+
+_MOST_TERMS = 6
+_EXPOSURES_PER_TERM = 5
+_OUTLIER = 4.5
+_STAR_ERROR = 0.02  # What the fit cannot follow, as a share of the starlight. It is added to the noise.
+_BLOCK = 64
+_ZERO, _ONE, _PER_STEP = np.float32(0), np.float32(1), np.float32(1 / WEIGHT_STEPS)
+
+
+@dataclass(frozen=True)
+class StaticSky:
+    """Maps of a window, in units where a design coefficient of 1 gives one sigma."""
+
+    starlight: NDArray  # an upper envelope of the template
+    inverse_precision: NDArray  # the variance of the template; 0 where it has no data
+
+
+def seeing_design(psf: NDArray, response: NDArray) -> NDArray:
+    """The regressors (exposure, term), given each exposure's response to flux in units of its noise."""
+    flat = psf.reshape(len(psf), -1).astype(float)
+    mean = response**2 @ flat / (response**2).sum()
+    changes = response[:, None] * (flat - mean) / mean.max()
+    sample = changes[:: max(1, len(changes) // 200)]
+    modes = np.linalg.svd(sample, full_matrices=False)[2][: min(_MOST_TERMS - 1, len(psf) // _EXPOSURES_PER_TERM)]
+    terms = changes @ modes.T * np.abs(modes).max(axis=1, initial=0)
+    return np.column_stack([response, terms]).astype(np.float32)
+
+
+def smoothing_radius(fwhm: float) -> int:
+    return int(np.ceil(1.2 * fwhm))
+
+
+def smooth(values: NDArray, fwhm: float) -> NDArray:
+    return ndimage.gaussian_filter(values, 0.45 * fwhm, mode="nearest", radius=smoothing_radius(fwhm))
+
+
+@kernel
+def _mean_sky(image: NDArray, weight: NDArray, gain: NDArray, response: NDArray) -> tuple:
+    """Each pixel's weighted mean, the precision of that mean, and its worst squared residual."""
+    template = np.zeros(image.shape[1:], np.float32)
+    precision, worst = np.zeros_like(template), np.zeros_like(template)
+    for y in range(image.shape[1]):
+        mean, sums, most = template[y], precision[y], worst[y]
+        for i in range(len(image)):
+            row, steps, a, g = image[i, y], weight[i, y], response[i], gain[i]
+            for x in range(len(row)):
+                valid = (steps[x] > 0) & (abs(row[x]) < np.inf)
+                value, count = row[x] if valid else _ZERO, steps[x] if valid else np.uint16(0)
+                row[x], steps[x] = value, count
+                w = np.float32(count) * _PER_STEP * a
+                mean[x] += w * value * g
+                sums[x] += w * a
+        for x in range(len(mean)):
+            mean[x] /= sums[x] + np.float32(1e-20)
+        for i in range(len(image)):
+            row, steps, a, g = image[i, y], weight[i, y], response[i], gain[i]
+            for x in range(len(row)):
+                residual = row[x] * g - a * mean[x]
+                square = residual * residual * np.float32(steps[x]) * _PER_STEP
+                most[x] = square if square > most[x] else most[x]
+    return template, precision, worst
+
+
+@kernel
+def _solve(data: NDArray, kept: NDArray, design: NDArray, ridge: NDArray, normal: NDArray, fit: NDArray) -> None:
+    """Weighted least squares for a block of pixels at once. The last axis of every array is the pixel."""
+    terms = design.shape[1]
+    for k in range(terms):
+        for j in range(k, terms + 1):  # Column `terms` is the right-hand side.
+            sums = normal[k, j]
+            for p in range(_BLOCK):
+                sums[p] = (ridge[p] if k else np.float32(1e-20)) if j == k else _ZERO
+            for i in range(len(data)):
+                if j == terms:
+                    factor = design[i, k]
+                    for p in range(_BLOCK):
+                        sums[p] += factor * kept[i, p] * data[i, p]
+                else:
+                    factor = design[i, k] * design[i, j]
+                    for p in range(_BLOCK):
+                        sums[p] += factor * kept[i, p]
+    for k in range(terms):
+        for row in range(k + 1, terms):
+            for j in range(row, terms + 1):
+                for p in range(_BLOCK):
+                    normal[row, j, p] -= normal[k, row, p] * normal[k, j, p] / normal[k, k, p]
+    for k in range(terms - 1, -1, -1):
+        for j in range(k + 1, terms):
+            for p in range(_BLOCK):
+                normal[k, terms, p] -= normal[k, j, p] * fit[j, p]
+        for p in range(_BLOCK):
+            fit[k, p] = normal[k, terms, p] / normal[k, k, p]
+
+
+@kernel
+def _clip(residual: NDArray, weights: NDArray, kept: NDArray) -> bool:
+    """Drop outliers from `kept`, and say whether anything changed.
+
+    Each side is judged by the scatter of the other, so a mover cannot hide in the scatter that it adds.
+    """
+    above, below = np.zeros(_BLOCK, np.float32), np.zeros(_BLOCK, np.float32)
+    n_above, n_below = np.full(_BLOCK, 1e-6, np.float32), np.full(_BLOCK, 1e-6, np.float32)
+    for i in range(len(residual)):
+        for p in range(_BLOCK):
+            square, up = residual[i, p] * residual[i, p] * kept[i, p], residual[i, p] > 0
+            used = _ONE if kept[i, p] > 0 else _ZERO
+            above[p] += square if up else _ZERO
+            below[p] += _ZERO if up else square
+            n_above[p] += used if up else _ZERO
+            n_below[p] += _ZERO if up else used
+    for p in range(_BLOCK):
+        upper, lower = 2.5**2 * below[p] / n_below[p], 4.0**2 * above[p] / n_above[p]
+        above[p], below[p] = max(3.5**2, upper), max(_OUTLIER**2, lower)
+    changes = np.float32(0)
+    for i in range(len(residual)):
+        for p in range(_BLOCK):
+            limit = above[p] if residual[i, p] > 0 else below[p]
+            wanted = weights[i, p] if residual[i, p] * residual[i, p] * weights[i, p] < limit else _ZERO
+            changes += _ONE if wanted != kept[i, p] else _ZERO
+            kept[i, p] = wanted
+    return changes > 0
+
+
+@kernel
+def _robust_sky(
+    image: NDArray, weight: NDArray, gain: NDArray, design: NDArray, pixels: NDArray, light: NDArray, final: bool
+) -> NDArray:
+    """Fit the listed pixels of flattened exposures, with clipping. Returns their template and its precision.
+
+    If `final`, their residuals and lowered weights are written back.
+    """
+    count, terms = design.shape
+    out = np.empty((2, len(pixels)), np.float32)
+    data, weights = np.zeros((count, _BLOCK), np.float32), np.zeros((count, _BLOCK), np.float32)
+    kept, residual = np.empty_like(data), np.empty_like(data)
+    normal, fit = np.empty((terms, terms + 1, _BLOCK), np.float32), np.empty((terms, _BLOCK), np.float32)
+    ridge, error = np.ones(_BLOCK, np.float32), np.zeros(_BLOCK, np.float32)
+    for start in range(0, len(pixels), _BLOCK):
+        block = pixels[start : start + _BLOCK]
+        for p in range(len(block)):
+            ridge[p], error[p] = 1 / (light[start + p] ** 2 + 1e-12), (_STAR_ERROR * light[start + p]) ** 2
+        for i in range(count):
+            for p in range(len(block)):
+                data[i, p], weights[i, p] = image[i, np.uintp(block[p])], weight[i, np.uintp(block[p])]
+            for p in range(len(block), _BLOCK):
+                data[i, p] = weights[i, p] = 0
+            g, square = gain[i], design[i, 0] * design[i, 0]
+            for p in range(_BLOCK):
+                w = weights[i, p] * _PER_STEP
+                data[i, p] *= g
+                weights[i, p] = kept[i, p] = w / (_ONE + w * square * error[p])
+        for attempt in range(3 if final else 6):
+            _solve(data, kept, design, ridge, normal, fit)
+            for i in range(count):
+                for p in range(_BLOCK):
+                    residual[i, p] = data[i, p]
+                for k in range(terms):
+                    factor = design[i, k]
+                    for p in range(_BLOCK):
+                        residual[i, p] -= factor * fit[k, p]
+            if attempt == 0:
+                for p in range(len(block)):
+                    out[1, start + p] = normal[0, 0, p]
+            if not _clip(residual, weights, kept):
+                break
+        for p in range(len(block)):
+            out[0, start + p] = fit[0, p]
+        for i in range(count if final else 0):
+            scale = _ONE / gain[i]
+            for p in range(len(block)):
+                image[i, np.uintp(block[p])] = residual[i, p] * scale
+                weight[i, np.uintp(block[p])] = np.int32(weights[i, p] * np.float32(WEIGHT_STEPS) + np.float32(0.5))
+    return out
+
+
+@kernel
+def _subtract(image: NDArray, template: NDArray, counts: NDArray) -> None:
+    for i in range(len(image)):
+        row, factor = image[i], counts[i]
+        for p in range(len(row)):
+            row[p] -= factor * template[p]
+
+
+def subtract_static(image: NDArray, weight: NDArray, gain: NDArray, design: NDArray, fwhm: float) -> StaticSky:
+    """Leave residuals in `image` (exposure, y, x), and lower `weight` on stars. `gain` is 1 / noise."""
+    response = np.ascontiguousarray(design[:, 0])
+    template, precision, worst = _mean_sky(image, weight, gain, response)
+    flat = image.reshape(len(image), -1), weight.reshape(len(image), -1)
+    odd = np.flatnonzero(worst > _OUTLIER**2)
+    no_light = np.zeros(len(odd), np.float32)
+    template.ravel()[odd] = _robust_sky(*flat, gain, response[:, None].copy(), odd, no_light, False)[0]
+    starlight = 2 * np.abs(smooth(template, fwhm))  # Smoothing halves a star's peak.
+    # The seeing terms matter where their prior is not much narrower than the noise.
+    change = max(float((design[:, 1:] ** 2).sum() / (response**2).sum()), _STAR_ERROR**2)
+    busy = np.flatnonzero(starlight**2 * precision * change > 0.25)
+    precision.ravel()[busy] = _robust_sky(*flat, gain, design, busy, starlight.ravel()[busy], True)[1]
+    template.ravel()[busy] = 0
+    _subtract(flat[0], template.ravel(), response / gain)
+    return StaticSky(starlight, np.where(precision > 1e-12, 1 / np.maximum(precision, 1e-12), 0))

@@ -1,0 +1,1 @@
+"""Motion models and their template banks."""

@@ -1,0 +1,57 @@
+"""A hexagonal lattice of velocities, in cells that share partial sums and blocks that make tasks."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xstack.cube.chunks import Box
+from xstack.motion.linear import Velocities
+
+ROW_SPACING = np.sqrt(3) / 2
+COVERING_RADIUS = 1 / np.sqrt(3)
+
+
+@dataclass(frozen=True)
+class Bank:
+    """Template (row, column) has velocity `step * (column + row % 2 / 2, row * ROW_SPACING)` px/h."""
+
+    velocities: Velocities
+    step: float
+    cell: int  # rows and columns of templates in a cell
+
+    def _velocity(self, row: NDArray, column: NDArray) -> NDArray:
+        return self.step * np.column_stack([column + row % 2 / 2, row * ROW_SPACING])
+
+    def templates(self, block: Box) -> tuple[NDArray, NDArray]:
+        """The velocities in a block of cells, cell by cell, and the index at which each cell starts."""
+        cells = np.mgrid[block.y0 : block.y1, block.x0 : block.x1]
+        cells[1, 1::2] = cells[1, 1::2, ::-1]  # Neighbours follow each other, and find their pixels in cache.
+        within = np.mgrid[: self.cell, : self.cell].reshape(2, 1, -1) - self.cell // 2
+        velocity = self._velocity(*(cells.reshape(2, -1, 1) * self.cell + within).reshape(2, -1))
+        wanted = np.flatnonzero(self.velocities.distance(velocity) <= COVERING_RADIUS * self.step)
+        return velocity[wanted], np.flatnonzero(np.diff(wanted // self.cell**2, prepend=-1))
+
+    def blocks(self, most_cells: int) -> list[Box]:
+        """Blocks, of at most `most_cells` on a side, that between them hold every template."""
+        reach = int(np.ceil((self.velocities.fastest / self.step + 1) / ROW_SPACING / self.cell + 0.5))
+        found, waiting = [], [Box(-reach, reach + 1, -reach, reach + 1)]
+        while waiting:
+            block = waiting.pop()
+            rows, columns = block.shape
+            middle = self._velocity(*(np.reshape(block, (2, 2)).mean(axis=1, keepdims=True) - 0.5) * self.cell)
+            radius = (np.hypot(rows, columns) * self.cell / 2 + 3) * self.step
+            if self.velocities.distance(middle)[0] > 1.2 * radius:
+                continue
+            if max(rows, columns) > most_cells:
+                y, x = block.y0 + rows // 2, block.x0 + columns // 2
+                halves = (dict(y1=y), dict(y0=y)) if rows >= columns else (dict(x1=x), dict(x0=x))  # noqa: C408
+                waiting.extend(block._replace(**half) for half in halves)
+            else:
+                found.append(block)
+        return sorted(found)
+
+
+def straight_offsets(velocity: NDArray, hours: NDArray) -> NDArray:
+    """Where each template is in each exposure: (template, exposure, (x, y)), relative to its start."""
+    return velocity[:, None] * hours[:, None]

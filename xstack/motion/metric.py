@@ -1,0 +1,69 @@
+"""How S/N falls as a track moves away from the source, given the PSFs and the times."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import erf
+
+from xstack.cube.stack import Stack
+
+LEAST_KEPT = 0.1  # A track that leaves less than this of its information cannot be told from a star.
+_TIME_BINS = 128
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A track that misses by `d` in an exposure keeps `exp(-d² / 4 sigma²)` of that exposure's S/N."""
+
+    sigma: float  # px, of the Gaussian with the PSFs' mean curvature
+    hours: NDArray  # from the epoch, binned
+    share: NDArray
+    exposure_h: float
+    speeds: NDArray  # px/h
+    kept: NDArray  # at each speed, the share of information that the static template leaves
+
+    @property
+    def spread_h(self) -> float:
+        return float(np.sqrt(self.share @ self.hours**2))
+
+    @property
+    def margin(self) -> float:
+        """px/h: about three times the velocity error of a track at the threshold."""
+        return 0.7 * self.sigma / self.spread_h
+
+    def kept_at(self, speed: NDArray) -> NDArray:
+        return np.interp(speed, self.speeds, self.kept)
+
+    def untrailed_efficiency(self, speed: NDArray) -> NDArray:
+        """The share of a trailed source's S/N that the untrailed PSF gets."""
+        trail = np.maximum(speed * self.exposure_h / self.sigma, 1e-6)
+        return 2 * np.sqrt(np.pi) * erf(trail / 4) / trail * (1 + trail**2 / 12) ** 0.25
+
+
+def bin_times(hours: NDArray, share: NDArray, bins: int) -> tuple[NDArray, NDArray, NDArray]:
+    """Merge sorted times into at most `bins` equal intervals: each one's first index, mean time and share."""
+    label = np.minimum((hours - hours[0]) / (hours[-1] - hours[0]) * bins, bins - 1).astype(int)
+    starts = np.flatnonzero(np.diff(label, prepend=-1))
+    total = np.add.reduceat(share, starts)
+    return starts, np.add.reduceat(share * hours, starts) / total, total
+
+
+def metric_of(stack: Stack) -> Metric:
+    size = 2 * stack.psf.shape[-1]
+    every = slice(None, None, max(1, len(stack) // 64))
+    spectra = np.abs(np.fft.fft2(stack.psf[every] / stack.psf_norm[every, None, None], (size, size))) ** 2
+    power = np.tensordot(stack.share[every] / stack.share[every].sum(), spectra, 1)
+    frequency = 2 * np.pi * np.fft.fftfreq(size)
+    sigma = float(np.sqrt(power.sum() / ((frequency[:, None] ** 2 + frequency**2) * power).sum()))
+    _, hours, share = bin_times(stack.hours, stack.share, _TIME_BINS)
+    speeds = np.geomspace(0.1, 1e4, 60) * sigma / np.ptp(hours)
+    kept = np.ones(len(speeds))
+    if not stack.differenced:
+        lags = np.fft.ifft2(power).real
+        overlap = (lags[0, : size // 2] + lags[: size // 2, 0]) / 2
+        gaps, pairs = np.abs(hours[:, None] - hours).ravel(), np.outer(share, share).ravel()
+        taken = np.array([pairs @ np.interp(speed * gaps, np.arange(size // 2), overlap, right=0) for speed in speeds])
+        # The likelihood images already allow for each exposure's own part in the template.
+        kept = np.clip((1 - taken) / (1 - stack.share @ stack.share), LEAST_KEPT, 1)
+    return Metric(sigma, hours, share, float(stack.share @ stack.exposure_h), speeds, kept)

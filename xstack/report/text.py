@@ -1,0 +1,90 @@
+"""What the commands print."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from astropy.table import Table
+
+_MOST_ROWS = 40
+
+
+def _columns(rows: Any, formats: dict[str, str]) -> str:
+    cells = {
+        name: ["-" if row[name] is None or row[name] != row[name] else format(row[name], spec) for row in rows]
+        for name, spec in formats.items()
+    }
+    return "\n".join(Table(cells).pformat(max_lines=-1, max_width=-1))
+
+
+def _printable(text: str) -> str:
+    """File names and header values stay text: they cannot send a terminal control codes."""
+    return "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in text)
+
+
+def as_json(accounts: list[dict[str, Any]]) -> str:
+    return json.dumps(accounts, indent=2)
+
+
+def exposures(accounts: list[dict[str, Any]]) -> str:
+    rows = [{**row, "file": Path(row["file"]).name, "usable": "yes" if row["usable"] else "no"} for row in accounts]
+    formats = {"file": "", "mjd_utc": ".6f", "exposure_s": "g", "ra": ".5f", "dec": ".5f", "fwhm": ".2f"}
+    formats |= {"background": ".5g", "noise": ".4g", "flux_scale": ".3f", "zero_point": ".2f", "usable": ""}
+    counts = Counter(note for row in rows for note in row["notes"])
+    common = [note for note, count in counts.items() if count == len(rows) > 1]
+    lines = [_columns(rows, formats), "", *(f"Every file: {note}" for note in common)]
+    for row in rows:
+        if own := [note for note in row["notes"] if note not in common]:
+            lines.append(f"{row['file']}: {'; '.join(own)}")
+    return _printable("\n".join(lines))
+
+
+def cube(dataset: Any, path: str) -> str:
+    listed = dataset.attrs["exposures"]
+    used = sum(row["usable"] for row in listed)
+    return f"{path}: {used} of {len(listed)} exposures, on {dataset.sizes['x']} x {dataset.sizes['y']} pixels."
+
+
+def plan(summary: dict[str, Any]) -> str:
+    return "\n".join(
+        [
+            "Exposures   {exposures} over {span_h:.2f} h, FWHM {fwhm_px:.2f} px",
+            "Threshold   S/N {threshold:.2f}; Gaussian noise gives {false_tracks_expected:.2g} tracks above it",
+            "Depth       about {limiting_flux:.4g} counts",
+            "Bank        {templates:,} velocities {velocity_step_px_h:.3g} px/h apart; tracks up to "
+            "{longest_track_px:.0f} px long",
+            "Screen      a start every {start_stride_px} px, {segments} segments, mean mismatch {mismatch:.0%}, "
+            "S/N {screen_threshold:.2f}",
+            "Tasks       {screen_tasks:,}",
+            f"Memory      {summary['memory_per_worker_bytes'] / 1e6:,.0f} MB per worker",
+            f"Scratch     {summary['scratch_bytes'] / 1e6:,.0f} MB of disk",
+            "Time        roughly {core_seconds:,.1f} core-seconds from the cube",
+        ]
+    ).format(**summary)
+
+
+def candidates(table: Any, folder: str) -> str:
+    accepted = Table(table[table["accepted"]]).as_array()
+    formats = {"id": "d", "x": ".2f", "y": ".2f", "vx": ".2f", "vy": ".2f", "ra": ".5f", "dec": ".5f"}
+    formats |= {"snr": ".1f", "flux": ".4g", "mag": ".2f"}
+    lines = [_columns(accepted[:_MOST_ROWS], formats)] if len(accepted) else []
+    if len(accepted) > _MOST_ROWS:
+        lines.append(f"... and {len(accepted) - _MOST_ROWS} more")
+    lines.append(
+        f"{len(accepted)} accepted above S/N {table.meta['threshold']:.2f}, and {len(table) - len(accepted)} "
+        f"flagged: {Path(folder) / 'candidates.ecsv'}"
+    )
+    return "\n".join(lines)
+
+
+def demo(table: Any, folder: str) -> str:
+    formats = {"x": ".1f", "y": ".1f", "vx": ".2f", "vy": ".2f", "snr_per_frame": ".1f"}
+    formats |= {"found_x": ".1f", "found_y": ".1f", "found_vx": ".2f", "found_vy": ".2f", "found_snr": ".1f"}
+    found = int(np.isfinite(table["found_snr"]).sum())
+    return (
+        f"{_columns(table, formats)}\nFound {found} of the {len(table)} planted movers, and accepted "
+        f"{table.meta['others']} other tracks.\nPicture: {Path(folder) / 'demo.png'}\n"
+        f"Table:   {Path(folder) / 'run' / 'candidates.ecsv'}"
+    )

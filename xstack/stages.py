@@ -1,0 +1,115 @@
+"""A search, stage by stage: likelihood images, screen and follow, peel, refine, merge."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from xstack.candidates.follow import Night, follow, per_step, soft_snr, track_dtype
+from xstack.candidates.peel import peel
+from xstack.candidates.refine import refine, refined_dtype
+from xstack.candidates.vet import Flag, vet_curve
+from xstack.cube.stack import Stack
+from xstack.engine.cutouts import cutout_boxes, read_cutouts
+from xstack.engine.lattice import FILTER_LOSS
+from xstack.engine.plan import Design, Plan, ScreenTask
+from xstack.engine.screen import prepare_templates, screen
+from xstack.errors import InputError
+from xstack.likelihood.calibrate import calibrate
+from xstack.likelihood.packed import PackedImages, pack_task
+from xstack.motion.bank import straight_offsets
+from xstack.tasks import Arrays, Runner
+
+_TRACKS_PER_TASK = 32
+_MOST_SCREENS = 20
+_RESCORE_MARGIN = 1.0  # The screen's sums are rough, so an exact sum a little lower is still followed.
+_LEAST_TRAIL_EFFICIENCY = 0.85  # A lower screen threshold would let the noise swamp the follow-up.
+
+
+@dataclass(frozen=True)
+class Context:
+    images: PackedImages
+    design: Design
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class RefineTask:
+    digest: str  # names the task in the ledger
+    tracks: NDArray = field(repr=False)
+    shadows: NDArray = field(repr=False)
+
+
+def search_tile(context: Context, task: ScreenTask) -> Arrays:
+    """Find the tracks of one block of the bank that pass through one tile at the epoch."""
+    model, design = context.images.model, context.design
+    stack, metric, lattice = model.stack, design.metric, design.lattice
+    velocity, cells = design.bank.templates(task.block)
+    speed = np.hypot(*velocity.T)
+    scale = np.sqrt(metric.kept_at(speed))
+    level = lattice.threshold * np.maximum(metric.untrailed_efficiency(speed), _LEAST_TRAIL_EFFICIENCY)
+    templates = prepare_templates(
+        lambda part: straight_offsets(velocity[part], stack.hours), cells, level * scale, stack.share, lattice
+    )
+    boxes = cutout_boxes(task.tile, design.reach(stack, velocity), stack.footprints, 2 * lattice.stride)
+    cutouts = read_cutouts(context.images.pixels, boxes)
+    response, soft = per_step(model.point_response), soft_snr(lattice.clip)
+    night = Night(stack.hours, stack.exposure_h, response, soft, metric.sigma, metric.speeds, metric.kept)
+    found = []
+    for _ in range(_MOST_SCREENS):  # More than once only if bright movers crowd out the faint survivors.
+        survivors, complete = screen(cutouts, model.point_response, templates, lattice, task.tile)
+        chosen = survivors[:, 2]
+        seeds = np.column_stack([survivors[:, :2], velocity[chosen], ((level - _RESCORE_MARGIN) * scale)[chosen]])
+        found.append(follow(cutouts, night, seeds, lattice.keep))
+        if complete:
+            return {"tracks": np.concatenate(found)}
+        if len(found[-1]) == 0:
+            break
+    raise InputError(
+        "Millions of tracks pass the screen in one tile, so the data are far from blank sky. Raise --threshold, "
+        "or leave out --differenced if the stars are still there."
+    )
+
+
+def refine_tracks(context: Context, task: RefineTask) -> Arrays:
+    voxels = min(context.memory_bytes / 20, 1e7)
+    return {"tracks": refine(context.images, task.tracks, task.shadows, context.design.threshold, voxels)}
+
+
+def _gather(results: list[Arrays], dtype: np.dtype) -> NDArray:
+    return np.concatenate([np.empty(0, dtype), *(result["tracks"] for result in results)])
+
+
+def _refine_tasks(tracks: NDArray, shadows: NDArray, workers: int) -> list[RefineTask]:
+    order = np.lexsort((tracks["state"][:, 0], tracks["state"][:, 1] // 512))  # Neighbours share chunk files.
+    count = max(-(-len(order) // _TRACKS_PER_TASK), min(workers, len(order)))
+    return [
+        RefineTask(xxhash.xxh3_128_hexdigest(tracks[part].tobytes() + shadows[part].tobytes()), tracks[part], shadows[part])
+        for part in (np.array_split(order, count) if count else [])
+    ]
+
+
+def find_tracks(stack: Stack, plan: Plan, runner: Runner, work: Path) -> NDArray:
+    """Run a plan, keeping unfinished work under `work`. Returns one refined, vetted track for each object."""
+    design = plan.design
+    model = calibrate(stack, FILTER_LOSS, partial(runner.map, "Measuring noise"))
+    images = PackedImages.under(work, model, plan.tiles[0].shape)
+    runner.map("Likelihood images", pack_task, images, plan.tiles, work)
+    context = Context(images, design, runner.resources.memory_bytes)
+    tracks = _gather(runner.map("Searching", search_tile, context, plan.tasks, work), track_dtype(len(stack)))
+
+    sound = np.array([not vet_curve(a, b, stack.least_exposures) for a, b in tracks["curve"]], bool)
+    standing, shadows = peel(tracks, sound, stack, design.lattice.keep)
+    tasks = _refine_tasks(tracks[standing], shadows, runner.workers)
+    tracks = _gather(runner.map("Refining", refine_tracks, context, tasks, work), refined_dtype(len(stack)))
+
+    tracks = tracks[np.maximum(tracks["snr"], tracks["raw_snr"]) >= design.threshold]
+    tracks = tracks[peel(tracks, tracks["flags"] == 0, stack, design.threshold)[0]]
+    if len(tracks):
+        sector = design.bank.velocities.sector
+        outside = sector.distance(tracks["state"][:, 2:], sector.matrices(tracks["state"][:, :2] + stack.origin))
+        tracks["flags"][outside > design.metric.margin] |= Flag.OUTSIDE_BANK
+    return tracks
