@@ -8,10 +8,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from xstack.candidates.follow import Night, follow, per_step, soft_snr, track_dtype
+from xstack.candidates.follow import Night, follow, night_of, track_dtype
 from xstack.candidates.peel import peel
 from xstack.candidates.refine import refine, refined_dtype
-from xstack.candidates.vet import Flag, vet_curve
+from xstack.candidates.vet import Flag, outliers, vet_curve
 from xstack.cube.stack import Stack
 from xstack.engine.cutouts import cutout_boxes, read_cutouts
 from xstack.engine.lattice import FILTER_LOSS
@@ -24,7 +24,7 @@ from xstack.motion.bank import straight_offsets
 from xstack.tasks import Arrays, Runner
 
 _TRACKS_PER_TASK = 32
-_MOST_SCREENS = 20
+_MOST_SCREENS, _MOST_REFINEMENTS = 20, 4
 _RESCORE_MARGIN = 1.0  # The screen's sums are rough, so an exact sum a little lower is still followed.
 _LEAST_TRAIL_EFFICIENCY = 0.85  # A lower screen threshold would let the noise swamp the follow-up.
 
@@ -33,6 +33,7 @@ _LEAST_TRAIL_EFFICIENCY = 0.85  # A lower screen threshold would let the noise s
 class Context:
     images: PackedImages
     design: Design
+    night: Night
     memory_bytes: int
 
 
@@ -56,14 +57,12 @@ def search_tile(context: Context, task: ScreenTask) -> Arrays:
     )
     boxes = cutout_boxes(task.tile, design.reach(stack, velocity), stack.footprints, 2 * lattice.stride)
     cutouts = read_cutouts(context.images.pixels, boxes)
-    response, soft = per_step(model.point_response), soft_snr(lattice.clip)
-    night = Night(stack.hours, stack.exposure_h, response, soft, metric.sigma, metric.speeds, metric.kept)
     found = []
     for _ in range(_MOST_SCREENS):  # More than once only if bright movers crowd out the faint survivors.
         survivors, complete = screen(cutouts, model.point_response, templates, lattice, task.tile)
         chosen = survivors[:, 2]
         seeds = np.column_stack([survivors[:, :2], velocity[chosen], ((level - _RESCORE_MARGIN) * scale)[chosen]])
-        found.append(follow(cutouts, night, seeds, lattice.keep))
+        found.append(follow(cutouts, context.night, seeds, lattice.keep))
         if complete:
             return {"tracks": np.concatenate(found)}
         if len(found[-1]) == 0:
@@ -76,7 +75,7 @@ def search_tile(context: Context, task: ScreenTask) -> Arrays:
 
 def refine_tracks(context: Context, task: RefineTask) -> Arrays:
     voxels = min(context.memory_bytes / 20, 1e7)
-    return {"tracks": refine(context.images, task.tracks, task.shadows, context.design.threshold, voxels)}
+    return {"tracks": refine(context.images, context.night, task.tracks, task.shadows, context.design.threshold, voxels)}
 
 
 def _gather(results: list[Arrays], dtype: np.dtype) -> NDArray:
@@ -92,22 +91,38 @@ def _refine_tasks(tracks: NDArray, shadows: NDArray, workers: int) -> list[Refin
     ]
 
 
+def _refine_all(tracks: NDArray, context: Context, runner: Runner, work: Path) -> NDArray:
+    """Peel and refine, then refine again where a track's shadows came from tracks that proved false."""
+    stack, threshold = context.images.model.stack, context.design.threshold
+
+    def refined(chosen: NDArray, shadows: NDArray) -> NDArray:
+        tasks = _refine_tasks(chosen, shadows, runner.workers)
+        return _gather(runner.map("Refining", refine_tracks, context, tasks, work), refined_dtype(len(stack)))
+
+    sound = [not vet_curve(a, b, outliers(a, b), stack.least_exposures) for a, b in tracks["curve"]]
+    standing, shadows = peel(tracks, np.array(sound, bool), context.night, context.design.lattice.keep)
+    tracks = refined(tracks[standing], shadows)
+    for attempt in range(_MOST_REFINEMENTS):
+        tracks = tracks[np.maximum(tracks["snr"], tracks["raw_snr"]) >= threshold]
+        standing, shadows = peel(tracks, tracks["flags"] == 0, context.night, threshold)
+        tracks = tracks[standing]
+        changed = (tracks["shadow"] != shadows).sum(axis=1) > 1 + len(stack) // 20
+        if attempt == _MOST_REFINEMENTS - 1 or not changed.any():
+            break
+        tracks = np.concatenate([tracks[~changed], refined(tracks[changed], shadows[changed])])
+    return tracks
+
+
 def find_tracks(stack: Stack, plan: Plan, runner: Runner, work: Path) -> NDArray:
     """Run a plan, keeping unfinished work under `work`. Returns one refined, vetted track for each object."""
     design = plan.design
     model = calibrate(stack, FILTER_LOSS, partial(runner.map, "Measuring noise"))
     images = PackedImages.under(work, model, plan.tiles[0].shape)
     runner.map("Likelihood images", pack_task, images, plan.tiles, work)
-    context = Context(images, design, runner.resources.memory_bytes)
-    tracks = _gather(runner.map("Searching", search_tile, context, plan.tasks, work), track_dtype(len(stack)))
-
-    sound = np.array([not vet_curve(a, b, stack.least_exposures) for a, b in tracks["curve"]], bool)
-    standing, shadows = peel(tracks, sound, stack, design.lattice.keep)
-    tasks = _refine_tasks(tracks[standing], shadows, runner.workers)
-    tracks = _gather(runner.map("Refining", refine_tracks, context, tasks, work), refined_dtype(len(stack)))
-
-    tracks = tracks[np.maximum(tracks["snr"], tracks["raw_snr"]) >= design.threshold]
-    tracks = tracks[peel(tracks, tracks["flags"] == 0, stack, design.threshold)[0]]
+    night = night_of(model, design.metric, design.lattice.clip)
+    context = Context(images, design, night, runner.resources.memory_bytes)
+    followed = _gather(runner.map("Searching", search_tile, context, plan.tasks, work), track_dtype(len(stack)))
+    tracks = _refine_all(followed, context, runner, work)
     if len(tracks):
         sector = design.bank.velocities.sector
         outside = sector.distance(tracks["state"][:, 2:], sector.matrices(tracks["state"][:, :2] + stack.origin))

@@ -13,6 +13,7 @@ from xstack.candidates.peel import positions
 from xstack.candidates.stamps import Geometry, Stamps
 from xstack.cube.psf import resized
 from xstack.cube.resample import SLOPES, TAPS, interpolate, split_position
+from xstack.likelihood.static import term_variances
 from xstack.likelihood.window import NoiseModel
 from xstack.simd import kernel
 
@@ -77,17 +78,33 @@ def _products(basis: NDArray, data: NDArray, weight: NDArray) -> NDArray:
 
 
 @kernel
-def _in_template(basis: NDArray, weight: NDArray, hours: NDArray, pixel: NDArray, count: int) -> NDArray:
-    """What each of the five derivatives adds to the template's weighted sum, in each sky pixel."""
-    sums = np.zeros((count, 5))
+def _taken_by_sky(
+    basis: NDArray, mover: NDArray, weight: NDArray, design: NDArray, hours: NDArray, pixel: NDArray, variance: NDArray
+) -> NDArray:
+    """The products of the five derivatives, and the mover, that the static sky's terms account for.
+
+    `variance` is that of each term (columns) in each sky pixel (rows): 0 where the term is not fitted.
+    """
+    sums = np.zeros((variance.shape[1], len(variance), 6))
     for i in range(len(weight)):
         for p in range(weight.shape[1]):
-            w, into = weight[i, p], np.uintp(pixel[i, p])
-            sums[into, 0] += w * basis[0, i, p]
-            for axis in range(1, 3):
-                sums[into, axis] += w * basis[axis, i, p]
-                sums[into, axis + 2] += w * basis[axis, i, p] * hours[i]
-    return sums
+            into = np.uintp(pixel[i, p])
+            for k in range(variance.shape[1]):
+                if variance[into, k] == 0:
+                    break
+                w = weight[i, p] * design[i, k]
+                sums[k, into, 0] += w * basis[0, i, p]
+                sums[k, into, 5] += w * mover[i, p]
+                for axis in range(1, 3):
+                    sums[k, into, axis] += w * basis[axis, i, p]
+                    sums[k, into, axis + 2] += w * basis[axis, i, p] * hours[i]
+    out = np.zeros((6, 6))
+    for p in range(len(variance)):
+        for k in range(variance.shape[1]):
+            for row in range(6 if variance[p, k] else 0):
+                for column in range(6):
+                    out[row, column] += variance[p, k] * sums[k, p, row] * sums[k, p, column]
+    return out
 
 
 def offsets_in(corners: NDArray, state: NDArray, hours: NDArray) -> NDArray:
@@ -124,8 +141,10 @@ class TrackFit:
         self._mover, self._hours = mover, model.stack.hours
         if stamps.inverse_precision is not None:
             self._pixel = _sky_pixels(stamps.corners, geometry.shape)
-            self._inverse = np.zeros(self._pixel.max() + 1)
-            np.maximum.at(self._inverse, self._pixel.ravel(), stamps.inverse_precision.ravel().astype(float))
+            sky = np.zeros((2, self._pixel.max() + 1))
+            for values, out in zip((stamps.inverse_precision, stamps.starlight), sky, strict=True):
+                np.maximum.at(out, self._pixel.ravel(), values.ravel().astype(float))
+            self._variance = term_variances(model.design, *sky)
 
     def within_stamps(self, state: NDArray, reach: float) -> bool:
         middle = np.array(self._geometry.shape[::-1]) // 2
@@ -142,13 +161,11 @@ class TrackFit:
         information = np.einsum("ijk,ij,ik->jk", products[:, order][:, :, order], factor, factor)
         score = (products[:, order, 3] * factor).sum(axis=0)
         if stamps.inverse_precision is not None:
-            weight = weight * (self._model.response * used)[:, None]
-            taken = _in_template(basis, weight, hours, self._pixel, len(self._inverse))
-            restored = np.bincount(self._pixel.ravel(), weight.ravel() * self._mover.ravel(), len(self._inverse))
-            information -= (taken.T * self._inverse) @ taken
-            score -= (restored * self._inverse) @ taken
+            mover, design = self._mover.reshape(count, -1), self._model.design * used[:, None]
+            taken = _taken_by_sky(basis, mover, weight, design, hours, self._pixel, self._variance)
+            information, score = information - taken[:5, :5], score - taken[5, :5]
         # A track that the template swallows whole has nothing left but rounding error.
-        information[0, 0] = max(information[0, 0], 0.01 * products[used, 0, 0].sum(), 1e-30)
+        information[0, 0] = max(information[0, 0], 0.02 * products[used, 0, 0].sum(), 1e-30)
         flux = score[0] / information[0, 0]
         step = np.linalg.lstsq(information, score - flux * information[0], rcond=1e-12)[0][1:] / max(flux, 1e-30)
         return Solution(state, flux, flux * np.sqrt(information[0, 0]), information, step, products)

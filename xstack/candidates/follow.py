@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from xstack.engine.cutouts import Cutouts
 from xstack.likelihood.packed import FULL_ROOT, SNR_OF_CODE
+from xstack.likelihood.window import NoiseModel
+from xstack.motion.metric import Metric
 from xstack.simd import kernel
 
 _MOST_STEPS = 40
@@ -25,14 +27,12 @@ class Night(NamedTuple):
     kept: NDArray
 
 
-def soft_snr(clip: float) -> NDArray:
-    """S/N for each packed code, compressed above `clip`: one exposure cannot carry a track, yet peaks remain."""
+def night_of(model: NoiseModel, metric: Metric, clip: float) -> Night:
+    # Compressed above the clip, not flat: one exposure cannot carry a track, yet bright peaks keep a slope.
     size = np.abs(SNR_OF_CODE)
-    return np.sign(SNR_OF_CODE) * np.minimum(size, clip + np.log(np.maximum(size, clip) / clip))
-
-
-def per_step(point_response: NDArray) -> NDArray:
-    return point_response / FULL_ROOT
+    soft = np.sign(SNR_OF_CODE) * np.minimum(size, clip + np.log(np.maximum(size, clip) / clip))
+    stack, response = model.stack, model.point_response / FULL_ROOT
+    return Night(stack.hours, stack.exposure_h, response, soft, metric.sigma, metric.speeds, metric.kept)
 
 
 @kernel
@@ -47,7 +47,7 @@ def _cubic(part: float) -> tuple:
 
 
 @kernel
-def _nearest_snr(cutouts: Cutouts, night: Night, track: NDArray, dx: float, dy: float) -> tuple[float, float]:
+def nearest_pair(cutouts: Cutouts, night: Night, track: NDArray, dx: float, dy: float) -> tuple[float, float]:
     """The signed pair (A, B) of a track moved by (dx, dy), from the nearest pixels."""
     values, layout = cutouts
     a = b = 0.0
@@ -146,7 +146,7 @@ def _extent(cutouts: Cutouts, night: Night, track: NDArray) -> float:
     while radius < _WIDEST_IN_SIGMA * night.sigma:
         a = b = 0.0
         for k in range(8):
-            ring = _nearest_snr(cutouts, night, track, radius * np.cos(k * np.pi / 4), radius * np.sin(k * np.pi / 4))
+            ring = nearest_pair(cutouts, night, track, radius * np.cos(k * np.pi / 4), radius * np.sin(k * np.pi / 4))
             a, b = a + ring[0] / 8, b + ring[1] / 8
         if a < 2 * np.sqrt(b):
             break
@@ -179,7 +179,7 @@ def _next_track(
     for index in range(start, len(seeds)):
         for k in range(4):
             track[k] = seeds[index, k]
-        a, b = _nearest_snr(cutouts, night, track, 0.0, 0.0)
+        a, b = nearest_pair(cutouts, night, track, 0.0, 0.0)
         if a < seeds[index, 4] * np.sqrt(b) or _climb(cutouts, night, track, keep, curve) < keep:
             continue
         snr, _ = _measure(cutouts, night, track, curve, np.empty(4))

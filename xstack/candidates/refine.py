@@ -1,24 +1,34 @@
 """Refine tracks on the cube's own pixels, and vet them."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from xstack.candidates import vet
 from xstack.candidates.fit import Solution, TrackFit, offsets_in, render, trailed_psf
-from xstack.candidates.follow import track_dtype
+from xstack.candidates.follow import Night, kept_at, track_dtype
+from xstack.candidates.peel import CLEAR, COVERED
+from xstack.candidates.surroundings import peak_and_arm
 from xstack.candidates.stamps import Stamps, TrackPixels, geometry_for, lay_out
 from xstack.likelihood.packed import PackedImages
 
-_MOST_RECUTS, _MOST_TEMPLATES = 3, 6
+_MOST_RECUTS, _MOST_TEMPLATES, _MOST_CLIPS = 3, 6, 3
 _SETTLED = 16.0  # The template is refitted while the mover's model changes by more than this chi-square.
+
+
+class Fitted(NamedTuple):
+    best: Solution
+    stamps: Stamps
+    used: NDArray  # exposures
+    centred: bool  # on its stamps; if not, they must be cut again
 
 
 def refined_dtype(exposures: int) -> np.dtype:
     """`snr` leaves out the outlying exposures, and `raw_snr` does not. `error` is that of `state`."""
     more = [("raw_snr", "f8"), ("flux", "f8"), ("flux_err", "f8"), ("error", "f8", 4), ("n", "i8"), ("flags", "i8")]
-    return np.dtype(track_dtype(exposures).descr + more)
+    return np.dtype(track_dtype(exposures).descr + more + [("shadow", "i1", (exposures,))])
 
 
 def _read(images: PackedImages, states: NDArray, voxels: float) -> Iterator[TrackPixels]:
@@ -40,8 +50,8 @@ def _read(images: PackedImages, states: NDArray, voxels: float) -> Iterator[Trac
         start = stop
 
 
-def _fit(pixels: TrackPixels, state: NDArray, flux: float, free: NDArray) -> tuple[Solution, Stamps, NDArray, bool]:
-    """Fit the `free` exposures, less outliers. Also returns those used, and whether the fit stayed centred."""
+def _fit(pixels: TrackPixels, state: NDArray, flux: float, free: NDArray) -> Fitted:
+    """Fit the `free` exposures, less outliers."""
     model, geometry, corners = pixels.images.model, pixels.geometry, pixels.layout.corners
     for _ in range(_MOST_TEMPLATES):
         psf = trailed_psf(model, geometry, state[2:])
@@ -49,19 +59,20 @@ def _fit(pixels: TrackPixels, state: NDArray, flux: float, free: NDArray) -> tup
         stamps = pixels.stamps(mover)
         fit = TrackFit(model, geometry, stamps, psf, mover)
         best, used = fit.evaluate(state, free), free
-        for attempt in range(3):
-            wanted = free & ~vet.outliers(*(best.curve * free))
+        for attempt in range(_MOST_CLIPS + 1):
+            wanted = used & ~vet.outliers(*(best.curve * used))
             if (wanted != used).any():
                 best, used = fit.evaluate(best.state, wanted), wanted
             elif attempt:
                 break
-            best = fit.maximise(best, used)
+            if attempt < _MOST_CLIPS:
+                best = fit.maximise(best, used)
         change = np.array([best.flux - flux, *(best.flux * (best.state - state))])
         state, flux = best.state, max(best.flux, 0.0)
         small = change @ best.information @ change < max(_SETTLED, (0.003 * best.snr) ** 2)
         if small or best.snr < 3 or model.stack.differenced:
             break
-    return best, stamps, used, fit.within_stamps(state, geometry.slack)
+    return Fitted(best, stamps, used, fit.within_stamps(state, geometry.slack))
 
 
 def _errors(best: Solution, used: NDArray) -> NDArray:
@@ -78,27 +89,43 @@ def _errors(best: Solution, used: NDArray) -> NDArray:
     return np.sqrt(np.abs(variance) * max(scatter, 1) * faintness)
 
 
-def refine(images: PackedImages, tracks: NDArray, shadows: NDArray, threshold: float, voxels: float) -> NDArray:
-    """Refine followed `tracks`, leaving out the exposures in their `shadows`."""
-    model, stack = images.model, images.model.stack
-    out = np.zeros(len(tracks), refined_dtype(len(stack)))
-    out["state"], out["radius"] = tracks["state"], tracks["radius"]
+def _vet(pixels: TrackPixels, night: Night, fitted: Fitted, shadow: NDArray, threshold: float) -> vet.Flag:
+    (best, stamps, used, _), model = fitted, pixels.images.model
+    curve = best.curve * used
+    flags = vet.vet_curve(*(best.curve * (shadow != COVERED)), ~used, model.stack.least_exposures)
+    # Where starlight has taken much of the information, the errors are a guess and no S/N is proof.
+    blank = kept_at(night, np.hypot(*best.state[2:])) * (model.point_response**2)[curve[1] > 0].sum()
+    buried = best.information[0, 0] < 0.6 * blank
+    flags |= vet.vet_place(model.stack, best.state, curve, stamps, min(best.snr / threshold, 1.9 if buried else np.inf))
+    if best.snr < threshold:
+        return flags | vet.Flag.FEW_EXPOSURES
+    clip = max(4.0, 1.5 * best.flux * float(np.sqrt(curve[1].max())))
+    clear = used & (shadow == CLEAR)
+    peak, arm = peak_and_arm(pixels.images, night, best.state, clear if 3 * clear.sum() > used.sum() else used, clip)
+    return flags | vet.vet_shape(min(best.snr, 1.1 * peak), arm, threshold)
+
+
+def refine(
+    images: PackedImages, night: Night, tracks: NDArray, shadows: NDArray, threshold: float, voxels: float
+) -> NDArray:
+    """Refine followed `tracks`, leaving out the exposures in which stronger ones cover them."""
+    model = images.model
+    out = np.zeros(len(tracks), refined_dtype(len(model.stack)))
+    out["state"], out["radius"], out["shadow"] = tracks["state"], tracks["radius"], shadows
     a, b = tracks["curve"].sum(axis=2).T
-    out["flux"] = a / b * model.flux_unit
+    out["flux"] = np.maximum(a, 0) / (b + 1e-30) * model.flux_unit
     waiting = np.argsort(np.hypot(*tracks["state"][:, 2:].T), kind="stable")  # Like speeds share a stamp size.
     for _ in range(_MOST_RECUTS):
         moved = []
         for k, pixels in zip(waiting, _read(images, out["state"][waiting], voxels), strict=True):
-            row, free = out[k], ~shadows[k]
-            best, stamps, used, centred = _fit(pixels, row["state"].copy(), row["flux"] / model.flux_unit, free)
+            row, free = out[k], shadows[k] != COVERED
+            fitted = best, _, used, centred = _fit(pixels, row["state"].copy(), row["flux"] / model.flux_unit, free)
             (a, b), curve = best.curve * free, best.curve * used
-            flags = vet.vet_curve(a, b, stack.least_exposures)
-            flags |= vet.vet_place(stack, best.state, curve, stamps.starry, stamps.clipped, best.snr < 2 * threshold)
             row["state"], row["snr"], row["curve"], row["error"] = best.state, best.snr, curve, _errors(best, used)
             row["raw_snr"] = a.sum() / np.sqrt(b.sum()) if (used != free).any() else best.snr
             row["flux"], row["flux_err"] = np.array([best.flux, best.information[0, 0] ** -0.5]) * model.flux_unit
-            row["n"] = np.count_nonzero(curve[1] > 0.02 * model.point_response**2)
-            row["flags"] = flags | (vet.Flag.FEW_EXPOSURES if best.snr < threshold else 0)
+            row["n"] = np.count_nonzero(curve[1] > 0.02 * (curve[1] / model.point_response**2).max() * model.point_response**2)
+            row["flags"] = _vet(pixels, night, fitted, shadows[k], threshold)
             if not centred and best.snr > threshold - 2:
                 moved.append(k)
         waiting = np.array(moved, int)

@@ -21,6 +21,7 @@ class Stamps:
     data: NDArray
     weight: NDArray
     inverse_precision: NDArray | None  # of the static template; None if there is none
+    starlight: NDArray
     starry: NDArray  # (exposure,): on a star, or where the residuals scatter
     clipped: NDArray  # (exposure,): partly off the data
 
@@ -95,19 +96,25 @@ class TrackPixels:
         model, corners, shape = self.images.model, self.layout.corners, self.geometry.shape
         if model.stack.differenced:
             data, weight = self._image[0], self._weight[0]
-            raw, starlight, inverse = weight, 0, None
+            raw, starlight, inverse = weight, np.zeros((1, 1, 1), np.float32), None
             trust = self.images.trust.read(np.zeros(len(corners), int), corners[None], shape)[0]
         else:
             data, weight, raw, trust, starlight, inverse = self._without_static(mover)
         valid = (weight > 0) & np.isfinite(data)
-        rows, columns = (slice(n // 2 - self.geometry.slack, n // 2 + self.geometry.slack + 1) for n in shape)
-        starry = (trust < 0.85) | (starlight * model.response[:, None, None] > 1.5)
+        weight = np.where(valid, weight * trust**2 / np.float32(WEIGHT_STEPS), 0)
+        # Each exposure is judged where its information is.
+        share = np.where(valid, mover, 0) ** 2 * weight
+        share /= share.sum(axis=(1, 2), keepdims=True) + 1e-30
+        own, stars, trusted = ((share * values).sum(axis=(1, 2)) for values in (mover, starlight, trust))
+        # A very bright mover leaves a little of itself in the template, and that is not a star.
+        starry = (stars * model.response > np.maximum(1.5, 0.2 * own)) | (trusted < np.minimum(0.85, 20 / (own + 1e-9)))
         return Stamps(
             corners=corners,
             data=np.where(valid, data, 0) * model.gain[:, None, None],
-            weight=np.where(valid, weight * trust**2 / np.float32(WEIGHT_STEPS), 0),
+            weight=weight,
             inverse_precision=None if inverse is None else inverse / np.maximum(trust, 1e-6) ** 2,
-            starry=starry[:, rows, columns].mean(axis=(1, 2)) > 0.3,
+            starlight=starlight,
+            starry=starry,
             clipped=(raw == 0).mean(axis=(1, 2)) > 0.25,
         )
 

@@ -4,9 +4,11 @@ from enum import IntFlag
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import ndimage
 from scipy.spatial import KDTree
 
 from xstack.candidates.peel import positions
+from xstack.candidates.stamps import Stamps
 from xstack.cube.astrometry import polynomial_terms
 from xstack.cube.stack import Stack
 
@@ -20,6 +22,7 @@ class Flag(IntFlag):
     DETECTOR_FIXED = 8
     EDGE = 16
     OUTSIDE_BANK = 32
+    EXTENDED = 64
 
 
 MEANINGS = {
@@ -29,11 +32,13 @@ MEANINGS = {
     Flag.DETECTOR_FIXED: "the signal stays at one place on the detector, as a hot pixel or dust does",
     Flag.EDGE: "the signal is found only at the edge of the data",
     Flag.OUTSIDE_BANK: "the refined velocity is outside the range that was asked for",
+    Flag.EXTENDED: "the stack shows a ridge or a patch, such as a ghost or a dust ring, and no point on it",
 }
 _SIGNIFICANCE = 3.0
 # A source that varies by a magnitude has at least 0.57 of its mean flux in either half of the night,
 # and 0.67 outside any third.
 _HALF_RATIO, _REST_RATIO = 0.4, 0.5
+_PSF_WING, _ARM_NOISE = 0.06, 0.52  # of the mean of four parallel tracks
 _FLARE = 3.0  # No real exposure is brighter than this many times the median, give or take its noise.
 
 
@@ -52,10 +57,18 @@ def _median_flux(a: NDArray, b: NDArray) -> float:
 
 
 def outliers(a: NDArray, b: NDArray) -> NDArray:
-    """Exposures far too bright to be this source: cosmic rays, satellites, other movers."""
+    """Exposures, or short runs of them, far too bright to be this source: cosmic rays, trails, other movers."""
+    spoiled, width = np.zeros(len(a), bool), 1
     if np.count_nonzero(b) < 3:
-        return np.zeros(len(a), bool)
-    return a > _FLARE * max(_median_flux(a, b), 0) * b + 4 * np.sqrt(b)
+        return spoiled
+    flux = max(_median_flux(a, b), 0)
+    while width <= max(1, len(a) // 8):
+        run_a, run_b = (np.convolve(values * ~spoiled, np.ones(width), "valid") for values in (a, b))
+        too_bright = run_a > _FLARE * flux * run_b + (4 if width == 1 else 3) * np.sqrt(run_b)
+        spoiled |= np.convolve(too_bright, np.ones(width)) > 0
+        width *= 2
+    # A crossing mover brightens and fades: its flanks go with its peak.
+    return ndimage.binary_propagation(spoiled, mask=spoiled | (a > 1.5 * flux * b + 2 * np.sqrt(b)))
 
 
 def _lacks(a: NDArray, b: NDArray, part_a: NDArray, part_b: NDArray, ratio: float) -> bool:
@@ -65,9 +78,9 @@ def _lacks(a: NDArray, b: NDArray, part_a: NDArray, part_b: NDArray, ratio: floa
     return bool(np.any(part_a / part_b < np.minimum(ratio * flux, flux - _SIGNIFICANCE * error)))
 
 
-def vet_curve(a: NDArray, b: NDArray, least_exposures: int) -> Flag:
-    """The tests that need only each exposure's (A, B), in order of time."""
-    flags, spoiled = Flag(0), outliers(a, b)
+def vet_curve(a: NDArray, b: NDArray, spoiled: NDArray, least_exposures: int) -> Flag:
+    """The tests that need only each exposure's (A, B), in order of time, and which are outliers."""
+    flags = Flag(0)
     if b[spoiled].sum() > 0.25 * b.sum():
         flags |= Flag.FEW_EXPOSURES
     a, b = a[~spoiled], b[~spoiled]
@@ -99,18 +112,29 @@ def _stays_put(a: NDArray, b: NDArray, xy: NDArray, radius: float) -> bool:
     return len(best) > 1 and _needs(a, b, np.isin(np.arange(len(a)), best), 0.1)
 
 
-def vet_place(stack: Stack, state: NDArray, curve: NDArray, starry: NDArray, clipped: NDArray, faint: bool) -> Flag:
-    """The tests of where a track's signal is. A `faint` track needs some clean sky to be believed."""
+def vet_place(stack: Stack, state: NDArray, curve: NDArray, stamps: Stamps, excess: float) -> Flag:
+    """The tests of where a track's signal is. `excess` is its S/N over the threshold."""
     (a, b), flags = curve, Flag(0)
     if not a.sum() > 0:
         return flags
     xy, radius = positions(state, stack.hours), 0.4 * stack.fwhm + 0.3
     on_detector = np.einsum("it,ita->ia", polynomial_terms(xy, stack.detector_boxes, 3), stack.to_detector)
-    static = _stays_put(a, b, xy, radius)
-    if static or _needs(a, b, starry, 0.25 * faint):
+    # A faint track needs some clean sky. If much of it is on stars, their variance is taken to be double.
+    least_clean, on_stars = 0.25 * (excess < 2), b[stamps.starry].sum() / b.sum()
+    marginal = on_stars > 1 / 3 and excess < np.sqrt(1 + on_stars)
+    if marginal or _stays_put(a, b, xy, radius) or _needs(a, b, stamps.starry, least_clean):
         flags |= Flag.STAR_RESIDUAL
     if _stays_put(a, b, np.nan_to_num(on_detector).clip(-1e9, 1e9), radius):
         flags |= Flag.DETECTOR_FIXED
-    if _needs(a, b, clipped, 0.25 * faint):
+    if _needs(a, b, stamps.clipped, least_clean):
         flags |= Flag.EDGE
     return flags
+
+
+def vet_shape(snr: float, arm: float, threshold: float) -> Flag:
+    """Where parallel tracks have signal too, a track must stand out from them by the threshold.
+
+    A comet does: its coma has under half of the peak's S/N at that distance.
+    """
+    beyond_psf = arm - _PSF_WING * snr > _SIGNIFICANCE * _ARM_NOISE
+    return Flag.EXTENDED if beyond_psf and (snr - arm < threshold or arm > 0.6 * snr) else Flag(0)

@@ -35,8 +35,7 @@ def write_metadata(path: Path, values: dict[str, Any], chunks: tuple[int, int], 
         for name, variable in VARIABLES.items()
         if name not in PIXEL_ARRAYS
     }
-    xr.Dataset(small).to_zarr(path, mode="a", zarr_format=3, consolidated=False)
-    group = zarr.open_group(path, mode="r+")
+    group = zarr.open_group(path, mode="a", zarr_format=3)
     for name, fill, extra in (("image", np.nan, {}), ("weight", 0, {"scale_factor": 1 / WEIGHT_STEPS})):
         attributes: dict[str, Any] = {**describe(name), **extra}
         group.create_array(
@@ -49,6 +48,7 @@ def write_metadata(path: Path, values: dict[str, Any], chunks: tuple[int, int], 
             dimension_names=VARIABLES[name].dims,
             attributes=attributes,
         )
+    xr.Dataset(small).to_zarr(path, mode="a", consolidated=False)
     group.attrs.update({**attrs, "xstack_format": FORMAT_VERSION})
 
 

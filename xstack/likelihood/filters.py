@@ -107,7 +107,8 @@ def correlate(
             else:
                 light.fill(0)
                 share.fill(0)
-            if (done := y - size // 2) < 0:
+            done = y - size // 2
+            if done < 0:
                 continue
             for kind in range(2):
                 _correlate_row(rings[kind], (y + 1) % size, taps[i, kind], terms[i, kind], line, out[kind])

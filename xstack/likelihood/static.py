@@ -196,6 +196,24 @@ def _subtract(image: NDArray, template: NDArray, counts: NDArray) -> None:
             row[p] -= factor * template[p]
 
 
+def _strengths(design: NDArray) -> NDArray:
+    return (design**2).sum(axis=0) / (design[:, 0] ** 2).sum()
+
+
+def _on_star(design: NDArray, precision: NDArray, starlight: NDArray) -> NDArray:
+    """Where the seeing terms matter: their prior is not much narrower than the noise."""
+    return starlight**2 * precision * max(float(_strengths(design)[1:].sum()), _STAR_ERROR**2) > 0.25
+
+
+def term_variances(design: NDArray, inverse_precision: NDArray, starlight: NDArray) -> NDArray:
+    """The variance of each fitted term (columns) in some pixels (rows). The terms are nearly orthogonal."""
+    precision = 1 / np.maximum(inverse_precision, 1e-30)
+    variance = 1 / (precision[:, None] * _strengths(design) + 1 / (starlight[:, None] ** 2 + 1e-12))
+    variance *= (_on_star(design, precision, starlight) & (inverse_precision > 0))[:, None]
+    variance[:, 0] = inverse_precision
+    return variance
+
+
 def subtract_static(image: NDArray, weight: NDArray, gain: NDArray, design: NDArray, fwhm: float) -> StaticSky:
     """Leave residuals in `image` (exposure, y, x), and lower `weight` on stars. `gain` is 1 / noise."""
     response = np.ascontiguousarray(design[:, 0])
@@ -205,9 +223,7 @@ def subtract_static(image: NDArray, weight: NDArray, gain: NDArray, design: NDAr
     no_light = np.zeros(len(odd), np.float32)
     template.ravel()[odd] = _robust_sky(*flat, gain, response[:, None].copy(), odd, no_light, False)[0]
     starlight = 2 * np.abs(smooth(template, fwhm))  # Smoothing halves a star's peak.
-    # The seeing terms matter where their prior is not much narrower than the noise.
-    change = max(float((design[:, 1:] ** 2).sum() / (response**2).sum()), _STAR_ERROR**2)
-    busy = np.flatnonzero(starlight**2 * precision * change > 0.25)
+    busy = np.flatnonzero(_on_star(design, precision, starlight))
     precision.ravel()[busy] = _robust_sky(*flat, gain, design, busy, starlight.ravel()[busy], True)[1]
     template.ravel()[busy] = 0
     _subtract(flat[0], template.ravel(), response / gain)

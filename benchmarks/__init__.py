@@ -1,0 +1,1 @@
+"""Speed, sensitivity and memory, measured against the direct sum. `docs/performance.md` gives the method."""
