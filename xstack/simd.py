@@ -166,12 +166,12 @@ def total(_: Any, vector: Any) -> Any:
 
 @intrinsic
 def any_greater(_: Any, left: Any, right: Any) -> Any:
-    """Whether any lane of one integer vector exceeds the other's."""
+    """Whether any lane of one vector exceeds the other's."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        excess = _call(builder, "ssub.sat", args[0].type, left, *args)
-        most = _call(builder, "vector.reduce.smax", excess.type.element, left, excess)
-        return builder.icmp_signed(">", most, most.type(0))
+        greater = (builder.fcmp_ordered if left.is_float else builder.icmp_signed)(">", *args)
+        bits = builder.bitcast(greater, ir.IntType(left.lanes))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
 
     return types.boolean(left, right), build
 

@@ -23,6 +23,7 @@ class Stamps:
     inverse_precision: NDArray | None  # of the static template; None if there is none
     starlight: NDArray
     starry: NDArray  # (exposure,): on a star, or where the residuals scatter
+    remaining: NDArray  # (exposure,): the share of its information that stars and scatter leave
     clipped: NDArray  # (exposure,): partly off the data
 
 
@@ -104,10 +105,12 @@ class TrackPixels:
         weight = np.where(valid, weight * trust**2 / np.float32(WEIGHT_STEPS), 0)
         # Each exposure is judged where its information is.
         share = np.where(valid, mover, 0) ** 2 * weight
+        remaining = share.sum(axis=(1, 2)) / ((mover**2 * raw).sum(axis=(1, 2)) / WEIGHT_STEPS + 1e-30)
         share /= share.sum(axis=(1, 2), keepdims=True) + 1e-30
         own, stars, trusted = ((share * values).sum(axis=(1, 2)) for values in (mover, starlight, trust))
         # A very bright mover leaves a little of itself in the template, and that is not a star.
         starry = (stars * model.response > np.maximum(1.5, 0.2 * own)) | (trusted < np.minimum(0.85, 20 / (own + 1e-9)))
+        starry |= (remaining > 0) & (remaining < 0.1 * remaining.max())
         return Stamps(
             corners=corners,
             data=np.where(valid, data, 0) * model.gain[:, None, None],
@@ -115,6 +118,7 @@ class TrackPixels:
             inverse_precision=None if inverse is None else inverse / np.maximum(trust, 1e-6) ** 2,
             starlight=starlight,
             starry=starry,
+            remaining=remaining,
             clipped=(raw == 0).mean(axis=(1, 2)) > 0.25,
         )
 

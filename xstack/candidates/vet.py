@@ -122,7 +122,8 @@ def vet_place(stack: Stack, state: NDArray, curve: NDArray, stamps: Stamps, exce
     # A faint track needs some clean sky. If much of it is on stars, their variance is taken to be double.
     least_clean, on_stars = 0.25 * (excess < 2), b[stamps.starry].sum() / b.sum()
     marginal = on_stars > 1 / 3 and excess < np.sqrt(1 + on_stars)
-    if marginal or _stays_put(a, b, xy, radius) or _needs(a, b, stamps.starry, least_clean):
+    hidden = np.average(~stamps.starry, weights=b / np.maximum(stamps.remaining, 1e-12)) < least_clean
+    if marginal or hidden or _stays_put(a, b, xy, radius) or _needs(a, b, stamps.starry, least_clean):
         flags |= Flag.STAR_RESIDUAL
     if _stays_put(a, b, np.nan_to_num(on_detector).clip(-1e9, 1e9), radius):
         flags |= Flag.DETECTOR_FIXED

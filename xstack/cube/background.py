@@ -1,6 +1,7 @@
 """The smooth background and the sky noise of one exposure, measured on a mesh of cells."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,37 +26,41 @@ class Background:
 
 
 @kernel
-def _clipped_moments(cell: NDArray, x0: int, x1: int, centre: float, spread: float, noise: float) -> tuple:
-    """Clipped mean of a cell's pixels, clipped rms of their differences, and the number kept."""
-    middle, reach, step_reach = np.float32(centre), np.float32(_CLIP * spread), np.float32(_CLIP * noise)
+def _clipped_sums(band: NDArray, row_step: int, middle: NDArray, reach: NDArray, step_reach: NDArray) -> NDArray:
+    """For each column: the sum and count of pixels near `middle`, and of small squared differences."""
+    sums = np.zeros((4, band.shape[1]), np.float32)
+    total, count, squares, pairs = sums[0], sums[1], sums[2], sums[3]
     zero, one = np.float32(0), np.float32(1)
-    total = count = squares = pairs = zero
-    for y in range(len(cell)):
-        row, other = cell[y, x0:x1], cell[y - _LAG, x0:x1]
-        for x in range(x1 - x0):
-            value, step = row[x] - middle, row[x] - other[x]
-            total += value if abs(value) < reach else zero
-            count += one if abs(value) < reach else zero
-            squares += step * step if abs(step) < step_reach else zero
-            pairs += one if abs(step) < step_reach else zero
-    return centre + total / count, np.sqrt(squares / pairs / _CLIPPED_VARIANCE), count
+    for y in range(0, len(band), row_step):
+        row, other = band[y], band[y - _LAG]
+        for x in range(len(row)):
+            value = row[x] - middle[x]
+            near = one if abs(value) < reach[x] else zero
+            total[x] += value if near else zero
+            count[x] += near
+        for x in range(len(row)):
+            step = row[x] - other[x]
+            small = one if abs(step) < step_reach[x] else zero
+            squares[x] += step * step if small else zero
+            pairs[x] += small
+    return sums
 
 
-@kernel
-def _measure_cells(image: NDArray, y_edges: NDArray, x_edges: NDArray, guesses: NDArray) -> NDArray:
-    """Turn each cell's rough (level, spread) into its (level, noise). NaN where it has too few pixels."""
-    mesh = np.full(guesses.shape, np.nan)
-    for j in range(len(y_edges) - 1):
-        rows = image[y_edges[j] : y_edges[j + 1]]
-        for i in range(len(x_edges) - 1):
-            x0, x1 = x_edges[i], x_edges[i + 1]
-            level, spread = guesses[0, j, i], guesses[1, j, i]
-            step, count = 1.5 * spread, 0.0
-            for _ in range(3):
-                level, step, count = _clipped_moments(rows, x0, x1, level, max(spread, step * 0.7071), step)
-            if count > 0.2 * len(rows) * (x1 - x0) and step > 0:
-                mesh[0, j, i], mesh[1, j, i] = level, step * 0.7071
-    return mesh
+def _measure_cells(image: NDArray, y_edges: NDArray, x_edges: NDArray) -> tuple[NDArray, NDArray]:
+    """Each cell's clipped mean and noise. NaN where it has too few pixels."""
+    levels, spreads = _guesses(image, y_edges, x_edges)
+    noises, widths = spreads, np.diff(x_edges)
+    for row_step in (5, 2, 1):  # The first passes only find where to clip.
+        limits = np.array([levels, _CLIP * np.fmax(spreads, noises), _CLIP * np.sqrt(2) * noises], np.float32)
+        sums = [
+            np.add.reduceat(_clipped_sums(image[y0:y1], row_step, *np.repeat(limits[:, j], widths, 1)), x_edges[:-1], 1)
+            for j, (y0, y1) in enumerate(pairwise(y_edges))
+        ]
+        total, count, squares, pairs = np.stack(sums, axis=1).astype(float)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            levels, noises = limits[0] + total / count, np.sqrt(squares / pairs / (2 * _CLIPPED_VARIANCE))
+    measured = (count > 0.2 * np.outer(np.diff(y_edges), widths)) & (noises > 0)
+    return np.where(measured, levels, np.nan), np.where(measured, noises, np.nan)
 
 
 def _guesses(image: NDArray, y_edges: NDArray, x_edges: NDArray) -> NDArray:
@@ -125,7 +130,7 @@ def remove_background(image: NDArray, variance: NDArray | None, cell: int) -> Ba
         raise InputError(f"only {image.shape[1]} x {image.shape[0]} pixels: too small to measure.")
     _mask_constant_areas(image)
     y_edges, x_edges = (np.linspace(0, n, max(1, round(n / cell)) + 1).astype(np.int64) for n in image.shape)
-    levels, noises = _measure_cells(image, y_edges, x_edges, _guesses(image, y_edges, x_edges))
+    levels, noises = _measure_cells(image, y_edges, x_edges)
     if np.isnan(levels).all():
         raise InputError("no sky to measure: the pixels are masked, saturated or all alike.")
     noises = _repair(noises, 0.05 * np.nanmedian(noises))

@@ -1,6 +1,6 @@
 """Lanczos interpolation: exposures onto the canvas, and stamps by a fraction of a pixel.
 
-OpenCV's Lanczos warp is five times slower than this one, and its cubic moves stars by up to 0.05 px.
+OpenCV's Lanczos warp is several times slower than this one, and its cubic moves stars by up to 0.05 px.
 """
 
 import numpy as np
@@ -11,7 +11,11 @@ from xstack.cube.chunks import Box
 from xstack.simd import kernel, load, splat, store, total
 
 PHASES = 512
-_NODE_STEP = 32  # The map is evaluated this many pixels apart, and is linear in between.
+_RUN = 16
+_NODE_STEP = 2 * _RUN  # The map is evaluated this many pixels apart, and is linear in between.
+_RAMP = np.linspace(0, 1, _RUN, dtype=np.float32)
+_MOST_DRIFT = PHASES // 16  # along a run whose taps are interpolated, which is then good to 0.1%
+_ONE = 1 << 32  # Positions are fixed-point, so that pixel and phase are a shift and a mask.
 
 
 def _lanczos(phase: NDArray) -> NDArray:
@@ -58,40 +62,71 @@ def _near_edge(image: NDArray, x: int, y: int, x_taps: NDArray, y_taps: NDArray)
 
 
 @kernel
-def _warp(
-    image: NDArray, weight: NDArray, nodes: NDArray, gain: float, taps: NDArray, out: NDArray, out_weight: NDArray
-) -> None:
+def _pixel_and_phase(position: int) -> tuple[int, int]:
+    return position >> 32, (position & (_ONE - 1)) * PHASES >> 32
+
+
+@kernel
+def _warp_row(image: NDArray, weight: NDArray, runs: NDArray, gain: float, taps: NDArray, out: NDArray, steps: NDArray) -> None:
+    """Resample a row, given the fixed-point source position (x, y) at the start of each run and the next."""
     height, width = image.shape
-    one = 1 << 32  # Positions are fixed-point, so that pixel and phase are a shift and a mask.
-    for y in range(out.shape[0]):
+    ramp = load(_RAMP, 0, _RUN)
+    for run in range((len(out) + _RUN - 1) // _RUN):
+        start, u, v = run * _RUN, runs[run, 0], runs[run, 1]
+        du, dv = (runs[run + 1, 0] - u) // _RUN, (runs[run + 1, 1] - v) // _RUN
+        (column, x_first), (row, y_first) = _pixel_and_phase(u), _pixel_and_phase(v)
+        end_column, x_last = _pixel_and_phase(u + (_RUN - 1) * du)
+        end_row, y_last = _pixel_and_phase(v + (_RUN - 1) * dv)
+        inner = min(column, end_column, row, end_row) >= 2
+        inner &= max(column, end_column) < width - 5 and max(row, end_row) < height - 3
+        level = end_row == row and end_column == column + _RUN - 1 and start + _RUN <= len(out)
+        if inner and level and max(abs(x_last - x_first), abs(y_last - y_first)) <= _MOST_DRIFT:
+            # The run is almost a pure shift, so the taps change linearly along it and it goes as one vector.
+            sums = splat(np.float32(0), _RUN)
+            for k in range(6):
+                down = splat(np.float32(0), _RUN)
+                for j in range(6):
+                    tap = splat(taps[np.uintp(y_first), j], _RUN)
+                    tap += ramp * splat(taps[np.uintp(y_last), j] - taps[np.uintp(y_first), j], _RUN)
+                    down += tap * load(image, (row + j - 2) * width + column + k - 2, _RUN)
+                tap = splat(taps[np.uintp(x_first), k], _RUN)
+                tap += ramp * splat(taps[np.uintp(x_last), k] - taps[np.uintp(x_first), k], _RUN)
+                sums += tap * down
+            store(out, start, sums)
+            nearest = (row + (y_first + y_last >= PHASES)) * width + column + (x_first + x_last >= PHASES)
+            store(steps, start, load(weight, nearest, _RUN))
+            continue
+        for x in range(start, min(start + _RUN, len(out))):
+            (column, x_phase), (row, y_phase) = _pixel_and_phase(u), _pixel_and_phase(v)
+            near_x, near_y = column + (2 * x_phase >= PHASES), row + (2 * y_phase >= PHASES)
+            u, v = u + du, v + dv
+            if inner:
+                part = splat(np.float32(0), 8)
+                for j in range(6):
+                    part += load(image, (row + j - 2) * width + column - 2, 8) * splat(taps[np.uintp(y_phase), j], 8)
+                out[np.uintp(x)] = total(part * load(taps, 8 * x_phase, 8))
+            elif 0 <= near_x < width and 0 <= near_y < height:
+                out[x] = _near_edge(image, column, row, taps[x_phase], taps[y_phase])
+            else:
+                steps[x] = 0
+                continue
+            steps[np.uintp(x)] = weight[np.uintp(near_y), np.uintp(near_x)]
+    for x in range(len(out)):
+        out[x] = out[x] * np.float32(gain) if steps[x] else np.float32(np.nan)
+
+
+@kernel
+def _warp(image: NDArray, weight: NDArray, nodes: NDArray, gain: float, taps: NDArray, out: NDArray, steps: NDArray) -> None:
+    runs = np.empty((2 * nodes.shape[1] - 1, 2), np.int64)
+    for y in range(len(out)):
         j, part = y // _NODE_STEP, y % _NODE_STEP / _NODE_STEP
-        for i in range((out.shape[1] + _NODE_STEP - 1) // _NODE_STEP):
-            u0 = nodes[j, i, 0] + part * (nodes[j + 1, i, 0] - nodes[j, i, 0])
-            v0 = nodes[j, i, 1] + part * (nodes[j + 1, i, 1] - nodes[j, i, 1])
-            u1 = nodes[j, i + 1, 0] + part * (nodes[j + 1, i + 1, 0] - nodes[j, i + 1, 0])
-            v1 = nodes[j, i + 1, 1] + part * (nodes[j + 1, i + 1, 1] - nodes[j, i + 1, 1])
-            u, v = int((u0 + 0.5 / PHASES) * one), int((v0 + 0.5 / PHASES) * one)
-            du, dv = int((u1 - u0) / _NODE_STEP * one), int((v1 - v0) / _NODE_STEP * one)
-            inner = min(u0, u1, v0, v1) > 2.01 and max(u0, u1) < width - 6.01 and max(v0, v1) < height - 4.01
-            for x in range(i * _NODE_STEP, min((i + 1) * _NODE_STEP, out.shape[1])):
-                column, row = u >> 32, v >> 32
-                x_phase, y_phase = (u & (one - 1)) * PHASES >> 32, (v & (one - 1)) * PHASES >> 32
-                near_x, near_y = (u + one // 2) >> 32, (v + one // 2) >> 32
-                u, v = u + du, v + dv
-                if inner:
-                    corner = (row - 2) * width + column - 2
-                    sums = splat(np.float32(0), 8)
-                    for k in range(6):
-                        sums += load(image, corner + k * width, 8) * splat(taps[np.uintp(y_phase), k], 8)
-                    value = total(sums * load(taps, 8 * x_phase, 8))
-                elif 0 <= near_x < width and 0 <= near_y < height:
-                    value = np.float32(_near_edge(image, column, row, taps[x_phase], taps[y_phase]))
-                else:
-                    out[y, x], out_weight[y, x] = np.nan, 0
-                    continue
-                steps = weight[np.uintp(near_y), np.uintp(near_x)]
-                out[y, np.uintp(x)] = value * np.float32(gain) if steps else np.float32(np.nan)
-                out_weight[y, np.uintp(x)] = steps
+        for i in range(nodes.shape[1]):
+            for axis in range(2):
+                position = nodes[j, i, axis] + part * (nodes[j + 1, i, axis] - nodes[j, i, axis])
+                runs[2 * i, axis] = (position + 0.5 / PHASES) * _ONE
+                if i:
+                    runs[2 * i - 1, axis] = (runs[2 * i - 2, axis] + runs[2 * i, axis]) // 2
+        _warp_row(image, weight, runs, gain, taps, out[y], steps[y])
 
 
 def warp(image: NDArray, weight: NDArray, to_detector: PixelMap, box: Box) -> tuple[NDArray, NDArray]:

@@ -7,11 +7,12 @@ from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
 from xstack.cube.schema import WEIGHT_STEPS
-from xstack.simd import kernel
+from xstack.simd import any_greater, kernel, load, splat
 
 FWHM_PER_SIGMA = 2.3548
 _MOST_STARS = 300
 _LEAST_SNR = 12
+_LANES = 16
 
 
 @dataclass(frozen=True)
@@ -25,16 +26,25 @@ class Stars:
 
 
 @kernel
+def _above(row: NDArray, level: float, columns: NDArray) -> NDArray:
+    """The columns of a row that exceed a level which few do."""
+    count, least = 0, splat(np.float32(level), _LANES)
+    for start in range(0, len(row), _LANES):
+        if start + _LANES > len(row) or any_greater(load(row, start, _LANES), least):
+            for x in range(max(start, 2), min(start + _LANES, len(row) - 2)):
+                columns[count] = x
+                count += row[x] > level
+    return columns[:count]
+
+
+@kernel
 def _peaks(image: NDArray, noise: float) -> NDArray:
     """Rows of (x, y, the light in a 3 x 3 ring) for local maxima that are more than one hot pixel."""
-    found = np.empty((image.size // 64 + 1, 3))
-    count, least = 0, np.float32(4 * noise)
+    found, count = np.empty((image.size // 64 + 1, 3)), 0
+    columns = np.empty(image.shape[1], np.int64)
     for y in range(2, image.shape[0] - 2):
-        row = image[y]
-        for x in range(2, len(row) - 2):
-            if row[np.uintp(x)] <= least:
-                continue
-            peak, ring, highest = row[x], -row[x], True
+        for x in _above(image[y], 4 * noise, columns):
+            peak, ring, highest = image[y, x], -image[y, x], True
             for j in range(-1, 2):
                 for i in range(-1, 2):
                     other = image[y + j, x + i]
@@ -96,7 +106,7 @@ def _measure(image: NDArray, weight: NDArray, peaks: NDArray) -> NDArray:
 def find_stars(image: NDArray, weight: NDArray, noise: float) -> Stars | None:
     """The sources on the stellar locus, or None if there are fewer than three."""
     peaks = _peaks(image, noise)
-    peaks = peaks[np.argsort(-peaks[:, 2], kind="stable")[: 3 * _MOST_STARS]]
+    peaks = peaks[np.argsort(-peaks[:, 2], kind="stable")[: 2 * _MOST_STARS]]
     shapes = _measure(image, weight, peaks)
     x, y, sigma, amplitude, elongation = shapes[np.isfinite(shapes[:, 2])].T
     xy, snr = np.column_stack([x, y]), amplitude * np.sqrt(np.pi) * sigma / noise
@@ -121,22 +131,19 @@ def find_stars(image: NDArray, weight: NDArray, noise: float) -> Stars | None:
 
 
 @kernel
-def mask_sharp_pixels(image: NDArray, weight: NDArray, noise: float, shoulder: float) -> int:
+def mask_sharp_pixels(image: NDArray, weight: NDArray, noise: float, shoulder: float) -> None:
     """Mask hot pixels and cosmic rays: pixels whose two neighbours fall far below what the PSF allows.
 
-    `shoulder` is the PSF's least ratio of those neighbours to its peak. Returns the number masked.
+    `shoulder` is the PSF's least ratio of those neighbours to its peak.
     """
-    count, least = 0, np.float32(5 * noise)
+    columns, sharp = np.empty(image.shape[1], np.int64), []
     for y in range(1, image.shape[0] - 1):
-        row = image[y]
-        for x in range(1, len(row) - 1):
-            if row[np.uintp(x)] <= least or weight[y, x] == 0:
-                continue
-            sigma = noise * np.sqrt(WEIGHT_STEPS / weight[y, x])
+        for x in _above(image[y], 5 * noise, columns):
+            peak, sigma = image[y, x], noise * np.sqrt(WEIGHT_STEPS / max(weight[y, x], 1))
             for j, i in ((0, 1), (1, 0)):
                 beside = (image[y - j, x - i] + image[y + j, x + i]) / 2
-                seen = min(weight[y - j, x - i], weight[y + j, x + i], weight[y, x]) > 0
-                if seen and row[x] > 5 * sigma and beside + 2 * sigma < 0.5 * shoulder * row[x]:
-                    weight[y, x] = 0
-                    count += 1
-    return count
+                seen = min(weight[y - j, x - i], weight[y + j, x + i]) > 0
+                if seen and peak > 5 * sigma and beside + 2 * sigma < 0.5 * shoulder * peak:
+                    sharp.append((y, x))
+    for y, x in sharp:
+        weight[y, x] = 0
