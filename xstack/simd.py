@@ -3,6 +3,9 @@
 numba vectorises a loop but keeps its running sums in memory. A `Vector` is one LLVM value, so a sum over
 many rows stays in registers, and LLVM lowers it to AVX-512, AVX2 or NEON. Indices are flat, count
 elements, and are not checked. Lane counts must be compile-time constants.
+
+Kernels index their arrays directly where rows are short, because each view costs an atomic reference count,
+and cast computed indices to unsigned, which drops the test for a negative index that blocks vectorising.
 """
 
 import operator
@@ -10,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
@@ -22,6 +26,14 @@ _FAST = {"reassoc", "contract", "arcp", "nsz", "afn"}
 def kernel(function: Function) -> Function:
     """Compile a serial kernel that releases the GIL, so that Dask's threads run it side by side."""
     return cast(Function, numba.njit(nogil=True, cache=True, fastmath=_FAST, error_model="numpy")(function))
+
+
+@kernel
+def aligned_zeros(size: int) -> Any:
+    """float32 zeros that start on a cache line, so that no vector straddles two."""
+    padded = np.zeros(size + 16, np.float32)
+    skip = (64 - np.int64(padded.ctypes.data) % 64) % 64 // 4
+    return padded[skip : skip + size]
 
 
 class Vector(types.Type):
@@ -102,6 +114,24 @@ def convert(_: Any, vector: Any, dtype: Any) -> Any:
         return cast_to(args[0], context.get_value_type(result))
 
     return result(vector, dtype), build
+
+
+@intrinsic
+def narrow(_: Any, vector: Any, bits: Any, array: Any) -> Any:
+    """Divide integers by `2**bits`, rounding down, and saturate them to the type of `array`."""
+    result = Vector(array.dtype, vector.lanes)
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if result == vector:
+            return args[0]
+        kind = args[0].type
+        amount = builder.insert_element(kind(None), builder.trunc(args[1], kind.element), ir.IntType(32)(0))
+        value = builder.ashr(args[0], _shuffle(builder, amount, [0] * vector.lanes))
+        for name, bound in (("smax", array.dtype.minval), ("smin", array.dtype.maxval)):
+            value = _call(builder, name, kind, vector, value, kind([bound] * vector.lanes))
+        return builder.trunc(value, context.get_value_type(result))
+
+    return result(vector, types.intp, array), build
 
 
 @intrinsic

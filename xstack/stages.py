@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from xstack.buffers import Buffers
 from xstack.candidates.follow import Night, follow, night_of, track_dtype
 from xstack.candidates.peel import peel
 from xstack.candidates.refine import refine, refined_dtype
@@ -44,8 +45,9 @@ class RefineTask:
     shadows: NDArray = field(repr=False)
 
 
-def search_tile(context: Context, task: ScreenTask) -> Arrays:
+def search_tile(shared: tuple[Context, Buffers], task: ScreenTask) -> Arrays:
     """Find the tracks of one block of the bank that pass through one tile at the epoch."""
+    context, buffers = shared
     model, design = context.images.model, context.design
     stack, metric, lattice = model.stack, design.metric, design.lattice
     velocity, cells = design.bank.templates(task.block)
@@ -56,10 +58,10 @@ def search_tile(context: Context, task: ScreenTask) -> Arrays:
         lambda part: straight_offsets(velocity[part], stack.hours), cells, level * scale, stack.share, lattice
     )
     boxes = cutout_boxes(task.tile, design.reach(stack, velocity), stack.footprints, 2 * lattice.stride)
-    cutouts = read_cutouts(context.images.pixels, boxes)
+    cutouts = read_cutouts(context.images.pixels, boxes, buffers)
     found = []
     for _ in range(_MOST_SCREENS):  # More than once only if bright movers crowd out the faint survivors.
-        survivors, complete = screen(cutouts, model.point_response, templates, lattice, task.tile)
+        survivors, complete = screen(cutouts, model.point_response, templates, lattice, task.tile, buffers)
         chosen = survivors[:, 2]
         seeds = np.column_stack([survivors[:, :2], velocity[chosen], ((level - _RESCORE_MARGIN) * scale)[chosen]])
         found.append(follow(cutouts, context.night, seeds, lattice.keep))
@@ -118,10 +120,10 @@ def find_tracks(stack: Stack, plan: Plan, runner: Runner, work: Path) -> NDArray
     design = plan.design
     model = calibrate(stack, FILTER_LOSS, partial(runner.map, "Measuring noise"))
     images = PackedImages.under(work, model, plan.tiles[0].shape)
-    runner.map("Likelihood images", pack_task, images, plan.tiles, work)
+    runner.map("Likelihood images", pack_task, (images, Buffers()), plan.tiles, work)
     night = night_of(model, design.metric, design.lattice.clip)
     context = Context(images, design, night, runner.resources.memory_bytes)
-    followed = _gather(runner.map("Searching", search_tile, context, plan.tasks, work), track_dtype(len(stack)))
+    followed = _gather(runner.map("Searching", search_tile, (context, Buffers()), plan.tasks, work), track_dtype(len(stack)))
     tracks = _refine_all(followed, context, runner, work)
     if len(tracks):
         sector = design.bank.velocities.sector

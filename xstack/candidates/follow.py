@@ -189,17 +189,28 @@ def _next_track(
     return len(seeds), 0.0, 0.0
 
 
+@kernel
+def _scores(cutouts: Cutouts, night: Night, seeds: NDArray) -> NDArray:
+    scores = np.empty(len(seeds))
+    for index in range(len(seeds)):
+        a, b = nearest_pair(cutouts, night, seeds[index], 0.0, 0.0)
+        scores[index] = a / np.sqrt(b)
+    return scores
+
+
 def track_dtype(exposures: int) -> np.dtype:
     """`state` is (x, y, vx, vy), and `curve` each exposure's (A, B)."""
     return np.dtype([("state", "f8", 4), ("snr", "f8"), ("radius", "f8"), ("curve", "f4", (2, exposures))])
 
 
 def follow(cutouts: Cutouts, night: Night, seeds: NDArray, keep: float) -> NDArray:
-    """The tracks above `keep` that `seeds` lead to: rows of (x, y, vx, vy, least S/N), strongest first.
+    """The tracks above `keep` that `seeds` lead to: rows of (x, y, vx, vy, least S/N).
 
-    Each track is erased from `cutouts`, or one bright mover would become every track that crosses it.
+    The strongest go first. Each track is erased from `cutouts`, or one bright mover would become every track that crosses it.
     """
-    rows, start = [], 0
+    rows, start, scores = [], 0, _scores(cutouts, night, seeds)
+    order = np.argsort(-scores, kind="stable")
+    seeds = seeds[order[scores[order] >= seeds[order, 4]]]
     while start < len(seeds):
         track, curve = np.empty(4), np.empty((2, len(night.hours)))
         start, snr, radius = _next_track(cutouts, night, seeds, start, keep, track, curve)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from xstack.buffers import Buffers
 from xstack.candidates import vet
 from xstack.candidates.fit import Solution, TrackFit, offsets_in, render, trailed_psf
 from xstack.candidates.follow import Night, kept_at, track_dtype
@@ -36,14 +37,14 @@ def _read(images: PackedImages, states: NDArray, voxels: float) -> Iterator[Trac
     stack = images.model.stack
     geometries = [geometry_for(images, float(np.hypot(*state[2:]))) for state in states]
     layouts = [lay_out(images, *pair) for pair in zip(geometries, states, strict=True)]
-    start = 0
+    start, buffers = 0, Buffers()
     while start < len(states):
         geometry, stop = geometries[start], start + 1
         room = voxels / (len(stack) * np.prod(geometry.patch_shape)) - len(layouts[start].windows)
         while stop < len(states) and geometries[stop] == geometry and (room := room - len(layouts[stop].windows)) >= 0:
             stop += 1
         windows = [layout.windows for layout in layouts[start:stop]]
-        image, weight = stack.read(np.arange(len(stack)), np.concatenate(windows), geometry.patch_shape)
+        image, weight = stack.read(np.arange(len(stack)), np.concatenate(windows), geometry.patch_shape, buffers)
         ends = np.cumsum([len(part) for part in windows])[:-1]
         for layout, *arrays in zip(layouts[start:stop], np.split(image, ends), np.split(weight, ends), strict=True):
             yield TrackPixels(images, geometry, layout, *arrays)

@@ -6,10 +6,11 @@ thousand times slower for stamps.
 """
 
 import mmap
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,12 +51,23 @@ def cells_under(boxes: NDArray, size: tuple[int, int]) -> list[tuple[int, int]]:
     return sorted({cell for y0, y1, x0, x1 in spans for cell in product(range(y0, y1 + 1), range(x0, x1 + 1))})
 
 
-class Windows(Protocol):
+class Windows(ABC):
+    dtype: str
+
+    @abstractmethod
+    def _copy(self, out: NDArray, layers: NDArray, corners: NDArray) -> None: ...
+
     def read(self, layers: NDArray, corners: NDArray, shape: tuple[int, int]) -> NDArray:
         """Return an array (window, layer, y, x), given the (y, x) `corners` of each window in each layer.
 
         Pixels outside the array, or never written, are 0.
         """
+        return self.read_into(np.zeros((len(corners), len(layers), *shape), self.dtype), layers, corners)
+
+    def read_into(self, out: NDArray, layers: NDArray, corners: NDArray) -> NDArray:
+        """Like `read`, but leaves `out` as it is where there are no pixels."""
+        self._copy(out, layers, np.array(np.broadcast_to(corners, (*out.shape[:2], 2)), np.int64, order="C"))
+        return out
 
 
 @kernel
@@ -66,16 +78,14 @@ def _copy_overlaps(
         for k in range(len(slots)):
             y, x = corners[window, slots[k], 0] - top, corners[window, slots[k], 1] - left
             x0, x1 = max(x, 0), min(x + out.shape[3], chunk.shape[2])
-            if x1 <= x0:
-                continue
+            plane, slot = np.uintp(planes[k]), np.uintp(slots[k])
             for row in range(max(y, 0), min(y + out.shape[2], chunk.shape[1])):
-                source, target = chunk[planes[k], row, x0:x1], out[window, slots[k], row - y, x0 - x : x1 - x]
-                for column in range(x1 - x0):
-                    target[column] = source[column]
+                for n in range(x1 - x0):
+                    out[window, slot, np.uintp(row - y), np.uintp(x0 - x + n)] = chunk[plane, np.uintp(row), np.uintp(x0 + n)]
 
 
 @dataclass(frozen=True)
-class ChunkFiles:
+class ChunkFiles(Windows):
     """The chunk files of an uncompressed little-endian Zarr v3 array on a local disk."""
 
     folder: Path
@@ -101,45 +111,33 @@ class ChunkFiles:
         except ValueError as error:
             raise InputError(f"{self._path(index)} is damaged. Make the cube again.") from error
 
-    def read(self, layers: NDArray, corners: NDArray, shape: tuple[int, int]) -> NDArray:
-        out = np.zeros((len(corners), len(layers), *shape), self.dtype)
-        self.read_into(out, layers, corners)
-        return out
-
-    def read_into(self, out: NDArray, layers: NDArray, corners: NDArray) -> None:
-        """Like `read`, but leaves `out` as it is where there are no pixels."""
-        corners, shape = np.array(np.broadcast_to(corners, (*out.shape[:2], 2)), np.int64, order="C"), out.shape[2:]
+    def _copy(self, out: NDArray, layers: NDArray, corners: NDArray) -> None:
         depth, height, width = self.chunks
-        first, last = np.maximum(corners, 0) // (height, width), (corners + shape - 1) // (height, width)
-        spans = np.concatenate([first, last], axis=2).transpose(1, 0, 2).tolist()
-        slots_of: dict[int, list[int]] = {}
-        for slot, layer in enumerate(layers.tolist()):
-            slots_of.setdefault(layer // depth, []).append(slot)
-        for level, members in slots_of.items():
-            slots = np.array(members)
-            planes = layers[slots] % depth
-            for y, x in {
-                cell
-                for y0, x0, y1, x1 in {tuple(span) for slot in members for span in spans[slot]}
-                for cell in product(range(y0, y1 + 1), range(x0, x1 + 1))
-            }:
-                if (chunk := self._map((level, y, x))) is not None:
-                    _copy_overlaps(chunk, y * height, x * width, planes, slots, corners, out)
+        first, last = np.maximum(corners, 0) // (height, width), (corners + out.shape[2:] - 1) // (height, width)
+        most = (last - first).max(axis=(0, 1)) + 1
+        cells = first[:, :, None] + np.indices(np.maximum(most, 0)).reshape(2, -1).T
+        levels, planes = np.divmod(layers, depth)
+        # Each chunk's three indices go in one integer, which is much quicker to make unique.
+        wanted = np.unique(((levels[:, None] << 42) + (cells[..., 0] << 21) + cells[..., 1])[(cells <= last[:, :, None]).all(axis=3)])
+        order = np.argsort(levels, kind="stable")
+        ends = np.searchsorted(levels[order], [wanted >> 42, (wanted >> 42) + 1]).T.tolist()
+        for key, (start, stop) in zip(wanted.tolist(), ends, strict=True):
+            y, x, slots = key >> 21 & 2**21 - 1, key & 2**21 - 1, order[start:stop]
+            if (chunk := self._map((key >> 42, y, x))) is not None:
+                _copy_overlaps(chunk, y * height, x * width, planes[slots], slots, corners, out)
 
 
 @dataclass(frozen=True)
-class AnyArray:
+class AnyArray(Windows):
     """Windows of an `xarray.Variable`: a cube that was changed, sliced or stored by other software."""
 
     variable: Any
     dtype: str
     steps: int | None = None  # If given, values are stored as whole multiples of 1 / steps.
 
-    def read(self, layers: NDArray, corners: NDArray, shape: tuple[int, int]) -> NDArray:
-        out = np.zeros((len(corners), len(layers), *shape), self.dtype)
-        corners = np.array(np.broadcast_to(corners, (*out.shape[:2], 2)), np.int64, order="C")
+    def _copy(self, out: NDArray, layers: NDArray, corners: NDArray) -> None:
         low = np.maximum(corners.min(axis=(0, 1)), 0)
-        high = np.maximum(corners.max(axis=(0, 1)) + shape, low)
+        high = np.maximum(corners.max(axis=(0, 1)) + out.shape[2:], low)
         area = max(1, int(np.prod(np.minimum(high, self.variable.shape[1:]) - low)))
         step = max(1, 2**23 // area)
         for start in range(0, len(layers), step):
@@ -151,4 +149,3 @@ class AnyArray:
             chunk = np.array(values, self.dtype, order="C")
             chunk.flags.writeable = False  # The kernel is then the one already compiled for mapped files.
             _copy_overlaps(chunk, int(low[0]), int(low[1]), slots - start, slots, corners, out)
-        return out

@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from xstack.buffers import Buffers
 from xstack.cube.chunks import Box, Windows
 from xstack.cube.schema import validate
 from xstack.cube.store import windows_of
@@ -65,10 +66,15 @@ class Stack:
         """Fewer exposures than this do not make a track."""
         return int(np.clip(len(self) // 2, min(len(self), 3), 5))
 
-    def read(self, exposures: NDArray, corners: NDArray, shape: tuple[int, int]) -> tuple[NDArray, NDArray]:
+    def read(
+        self, exposures: NDArray, corners: NDArray, shape: tuple[int, int], buffers: Buffers
+    ) -> tuple[NDArray, NDArray]:
         """Pixels and weights, each (window, exposure, y, x). Pixels of weight 0 may hold anything."""
-        layers = self.layers[exposures]
-        return self.image.read(layers, corners, shape), self.weight.read(layers, corners, shape)
+        layers, size = self.layers[exposures], (len(corners), len(exposures), *shape)
+        return (
+            self.image.read_into(buffers.empty("image", size, self.image.dtype), layers, corners),
+            self.weight.read_into(buffers.zeros("weight", size, self.weight.dtype), layers, corners),
+        )
 
 
 def stack_of(cube: xr.Dataset, *, differenced: bool = False) -> Stack:

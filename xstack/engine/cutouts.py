@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from xstack.buffers import Buffers
 from xstack.cube.chunks import Box, ChunkFiles
 from xstack.likelihood.packed import GROUP
 
@@ -33,11 +34,11 @@ def cutout_boxes(tile: Box, reach: NDArray, footprints: NDArray, multiple: int) 
     return np.repeat(boxes, GROUP, axis=0)[: len(reach)]
 
 
-def read_cutouts(pixels: ChunkFiles, boxes: NDArray) -> Cutouts:
+def read_cutouts(pixels: ChunkFiles, boxes: NDArray, buffers: Buffers) -> Cutouts:
     rows, columns = boxes[:, 1] - boxes[:, 0], boxes[:, 3] - boxes[:, 2]
     ends = np.cumsum(rows * columns)
     layout = np.column_stack([ends - rows * columns, boxes[:, 0], rows, boxes[:, 2], columns])
-    values = np.zeros(ends[-1], np.uint16)
+    values = buffers.zeros("cutouts", (ends[-1],), np.uint16)
     for first in range(0, len(boxes), GROUP):
         layers = np.arange(first, min(first + GROUP, len(boxes)))
         if rows[first] * columns[first]:

@@ -18,7 +18,7 @@ from xstack.settings import Detection
 FILTER_LOSS = 0.01
 # Seconds on one core, for one pixel of one exposure added to a segment, one segment added to one track,
 # and one exposure of one survivor followed up. Only their ratios choose the lattice.
-_SEGMENT_COST, _TRACK_COST, _FOLLOW_COST = 4e-11, 2e-11, 2e-7
+_SEGMENT_COST, _TRACK_COST, _FOLLOW_COST = 6e-11, 2e-11, 1.0e-7
 _HIGHEST_TARGET = 8.0  # Clipped sums grow slowly beyond this, so higher thresholds are screened as this one.
 _SHARING_LOSSES = np.array([0.0, 0.04, 0.08, 0.14, 0.25, 0.5])
 
@@ -77,11 +77,11 @@ def choose_lattice(
     target, sigma = min(threshold, _HIGHEST_TARGET), metric.sigma
     unit = max(1, int(sigma / 1.3))
     cells = np.array([1, 2, 3, 4, 5, 6, 8, 10, 12, 15, 18, 22, 28])[:, None]
-    binnings = [bin_times(stack.hours, stack.share, int(n)) for n in np.unique(np.geomspace(2, 200, 20).astype(int))]
+    binnings = [bin_times(stack.hours, stack.share, int(n)) for n in np.unique(np.geomspace(2, 100, 18).astype(int))]
     counts = np.array([len(starts) for starts, _, _ in binnings])
     within = np.array([max(stack.share @ stack.hours**2 - share @ hours**2, 0) for _, hours, share in binnings])
     best = None
-    for phases, spacing in product((1, 2, 3), (0.4, 0.7, 1.0, 1.25, 1.5, 1.75, 2.0, 2.3)):
+    for phases, spacing in product((1, 2, 3), (0.4, 0.7, 1.0, 1.3, 1.6, 1.8, 2.0, 2.2, 2.5)):
         stride, step = unit * phases, spacing * sigma / metric.spread_h
         height, slopes = _nearest_template(metric, stride, step)
         # Offsets are rounded twice, and every template of a cell crosses a segment as the cell's middle does.

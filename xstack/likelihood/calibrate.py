@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import qmc
 
+from xstack.buffers import Buffers
 from xstack.cube.chunks import Box
 from xstack.cube.schema import WEIGHT_STEPS
 from xstack.cube.stack import Stack
@@ -44,7 +45,7 @@ def choose_patches(stack: Stack) -> list[Box]:
 def _blank_sky_task(model: NoiseModel, box: Box) -> Arrays:
     """For each exposure, the clipped sum of squared S/N on blank sky, and the number of samples."""
     sums = np.zeros((2, len(model.stack)))
-    if (window := likelihood_window(model, box)) is not None:
+    if (window := likelihood_window(model, box, Buffers())) is not None:
         inner = slice(model.halo, -model.halo, max(1, int(0.7 * model.stack.fwhm)))
         square = window.snr[:, inner, inner] ** 2
         starless = window.starlight[inner, inner] * np.sqrt((model.response[window.exposures] ** 2).sum()) < 4

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from xstack.cube.psf import resized
 from xstack.cube.schema import WEIGHT_STEPS
-from xstack.simd import kernel, load, splat, store
+from xstack.simd import aligned_zeros, kernel, load, splat, store
 
 _LANES = 64
 _LEAST_PHI = np.float32(0.02)  # Less of the PSF than this on good pixels counts as no data.
@@ -54,21 +54,26 @@ def make_filters(psf: NDArray, share: NDArray, loss: float) -> Filters:
 
 
 @kernel
-def _correlate_row(ring: NDArray, oldest: int, taps: NDArray, terms: int, line: NDArray, out: NDArray) -> None:
-    """One row of output from a ring of input rows. `line` is scratch, with zeros at both ends."""
-    size, pitch = ring.shape
-    for term in range(terms):
-        for x in range(0, pitch, _LANES):
-            sums, row = splat(_ZERO, _LANES), oldest
-            for k in range(size):
-                sums += load(ring, row * pitch + x, _LANES) * splat(taps[term, 0, k], _LANES)
-                row = row + 1 if row + 1 < size else 0
-            store(line, size // 2 + x, sums)
-        for x in range(0, pitch, _LANES):
-            sums = load(out, x, _LANES) if term else splat(_ZERO, _LANES)
-            for k in range(size):
-                sums += load(line, x + k, _LANES) * splat(taps[term, 1, k], _LANES)
-            store(out, x, sums)
+def _correlate_row(rings: NDArray, oldest: int, taps: NDArray, terms: NDArray, i: int, lines: NDArray, out: NDArray) -> None:
+    """One row of psi and of phi, from rings of input rows. `lines` is scratch, with zeros at both ends."""
+    _, size, pitch = rings.shape
+    margin = (lines.shape[1] - pitch) // 2
+    for term in range(max(terms[i, 0], terms[i, 1])):
+        for kind in range(2):
+            for x in range(0, pitch if term < terms[i, kind] else 0, _LANES):
+                sums, row = splat(_ZERO, _LANES), oldest
+                for k in range(size):
+                    tap = splat(taps[i, kind, term, 0, k], _LANES)
+                    sums += load(rings, (kind * size + row) * pitch + x, _LANES) * tap
+                    row = row + 1 if row + 1 < size else 0
+                store(lines, kind * lines.shape[1] + margin + x, sums)
+        for kind in range(2):
+            for x in range(0, pitch if term < terms[i, kind] else 0, _LANES):
+                sums = load(out, kind * pitch + x, _LANES) if term else splat(_ZERO, _LANES)
+                start = kind * lines.shape[1] + margin - size // 2 + x
+                for k in range(size):
+                    sums += load(lines, start + k, _LANES) * splat(taps[i, kind, term, 1, k], _LANES)
+                store(out, kind * pitch + x, sums)
 
 
 @kernel
@@ -88,37 +93,31 @@ def correlate(
     """
     count, height, width = image.shape
     size, pitch = taps.shape[-1], (width + _LANES - 1) // _LANES * _LANES
-    rings, out = np.zeros((2, size, pitch), np.float32), np.empty((2, pitch), np.float32)
-    line, psi, phi = np.zeros(pitch + size, np.float32), out[0], out[1]
+    rings, out = aligned_zeros(2 * size * pitch).reshape(2, size, pitch), aligned_zeros(2 * pitch).reshape(2, pitch)
+    lines = aligned_zeros(2 * (pitch + 2 * (size // 32 + 1) * 16)).reshape(2, -1)
     negative, seen = np.zeros((height, width), np.float32), np.zeros((height, width), np.float32)
     for i in range(count):
         g, square = gain[i], response[i] * response[i]
         rings.fill(0)
         for y in range(height + size // 2):
-            light, share = rings[0, y % size], rings[1, y % size]
-            if y < height:
-                row, steps, leverage = image[i, y], weight[i, y], inverse_precision[y]
-                for x in range(width):
-                    valid = (steps[x] > 0) & (abs(row[x]) < np.inf)
-                    w = np.float32(steps[x]) / _STEPS if valid else _ZERO
-                    light[x] = w * g * row[x] if valid else _ZERO
-                    # The template holds part of this pixel, and took that part of its signal and variance.
-                    share[x] = w * (_ONE - w * square * leverage[x])
-            else:
-                light.fill(0)
-                share.fill(0)
-            done = y - size // 2
-            if done < 0:
-                continue
-            for kind in range(2):
-                _correlate_row(rings[kind], (y + 1) % size, taps[i, kind], terms[i, kind], line, out[kind])
-            row, steps, below, counted = image[i, done], weight[i, done], negative[done], seen[done]
+            slot, source, done = np.uintp(y % size), np.uintp(min(y, height - 1)), np.uintp(max(y - size // 2, 0))
+            per_step = _ONE / _STEPS if y < height else _ZERO
             for x in range(width):
-                valid = phi[x] > _LEAST_PHI
-                root = np.sqrt(phi[x] if valid else _ONE)
-                snr = psi[x] / root if valid else _ZERO
-                row[x] = snr
-                steps[x] = np.int32(root * _STEPS + np.float32(0.5) if valid else _ZERO)
-                below[x] += square * snr * snr if snr < 0 else _ZERO
-                counted[x] += square if valid else _ZERO
+                value, w = image[i, source, x], np.float32(weight[i, source, x]) * per_step
+                valid = (w > 0) & (abs(value) < np.inf)
+                value, w = value if valid else _ZERO, w if valid else _ZERO
+                rings[0, slot, x] = w * g * value
+                # The template holds part of this pixel, and took that part of its signal and variance.
+                rings[1, slot, x] = w * (_ONE - w * square * inverse_precision[source, x])
+            if y < size // 2:
+                continue
+            _correlate_row(rings, (y + 1) % size, taps, terms, i, lines, out)
+            for x in range(width):
+                psi, phi = out[0, x], out[1, x]
+                covered = _ONE if phi > _LEAST_PHI else _ZERO
+                inverse = covered / np.sqrt(phi if phi > _LEAST_PHI else _ONE)
+                snr = psi * inverse
+                image[i, done, x], weight[i, done, x] = snr, np.int32(phi * inverse * _STEPS + np.float32(0.5))
+                negative[done, x] += square * snr * (snr if snr < 0 else _ZERO)
+                seen[done, x] += square * covered
     return negative, seen

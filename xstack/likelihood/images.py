@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from xstack.buffers import Buffers
 from xstack.cube.chunks import Box
 from xstack.cube.schema import WEIGHT_STEPS
 from xstack.cube.stack import Stack
@@ -27,7 +28,7 @@ def _in_turn(function: Callable, model: NoiseModel, patches: Sequence[Box]) -> l
 def _block(model: NoiseModel, block_info: Any = None) -> NDArray:
     _, _, rows, columns = block_info[None]["array-location"]
     out = np.zeros(block_info[None]["chunk-shape"], np.float32)
-    if (window := likelihood_window(model, Box(*rows, *columns))) is not None:
+    if (window := likelihood_window(model, Box(*rows, *columns), Buffers())) is not None:
         inner = (..., slice(model.halo, -model.halo), slice(model.halo, -model.halo))
         full = (model.stack.psf_norm / model.sigma / WEIGHT_STEPS)[window.exposures].astype(np.float32)
         root = window.root[inner] * full[:, None, None] * window.trust[inner]

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from xstack.buffers import Buffers
 from xstack.cube.chunks import ChunkFiles
 from xstack.cube.schema import WEIGHT_STEPS
 from xstack.likelihood.tiles import tile_box
@@ -59,9 +60,10 @@ def pack(snr: NDArray, root: NDArray, trust: NDArray, halo: int, out: NDArray) -
             row[x] = np.int32(min(level, np.float32(255))) << 8 | code & 255
 
 
-def pack_task(images: PackedImages, tile: Tile) -> Arrays:
+def pack_task(shared: tuple[PackedImages, Buffers], tile: Tile) -> Arrays:
     """Compute one tile's likelihood images and write them."""
-    window, halo = likelihood_window(images.model, tile_box(tile.cell, tile.shape)), images.model.halo
+    images, buffers = shared
+    window, halo = likelihood_window(images.model, tile_box(tile.cell, tile.shape), buffers), images.model.halo
     if window is None:
         return {}
     block = np.empty(images.pixels.chunks, np.uint16)

@@ -54,25 +54,27 @@ def _mean_sky(image: NDArray, weight: NDArray, gain: NDArray, response: NDArray)
     """Each pixel's weighted mean, the precision of that mean, and its worst squared residual."""
     template = np.zeros(image.shape[1:], np.float32)
     precision, worst = np.zeros_like(template), np.zeros_like(template)
-    for y in range(image.shape[1]):
-        mean, sums, most = template[y], precision[y], worst[y]
-        for i in range(len(image)):
-            row, steps, a, g = image[i, y], weight[i, y], response[i], gain[i]
-            for x in range(len(row)):
-                valid = (steps[x] > 0) & (abs(row[x]) < np.inf)
-                value, count = row[x] if valid else _ZERO, steps[x] if valid else np.uint16(0)
-                row[x], steps[x] = value, count
-                w = np.float32(count) * _PER_STEP * a
-                mean[x] += w * value * g
-                sums[x] += w * a
-        for x in range(len(mean)):
-            mean[x] /= sums[x] + np.float32(1e-20)
-        for i in range(len(image)):
-            row, steps, a, g = image[i, y], weight[i, y], response[i], gain[i]
-            for x in range(len(row)):
-                residual = row[x] * g - a * mean[x]
-                square = residual * residual * np.float32(steps[x]) * _PER_STEP
-                most[x] = square if square > most[x] else most[x]
+    count, height, width = image.shape
+    for y in range(height):
+        for i in range(count):
+            a, g = response[i], gain[i]
+            for x in range(width):
+                value, steps = image[i, y, x], weight[i, y, x]
+                valid = (steps > 0) & (abs(value) < np.inf)
+                value, steps = value if valid else _ZERO, steps if valid else np.uint16(0)
+                image[i, y, x], weight[i, y, x] = value, steps
+            for x in range(width):
+                w = np.float32(weight[i, y, x]) * _PER_STEP * a
+                template[y, x] += w * image[i, y, x] * g
+                precision[y, x] += w * a
+        for x in range(width):
+            template[y, x] /= precision[y, x] + np.float32(1e-20)
+        for i in range(count):
+            a, g = response[i], gain[i]
+            for x in range(width):
+                residual = image[i, y, x] * g - a * template[y, x]
+                square, most = residual * residual * np.float32(weight[i, y, x]) * _PER_STEP, worst[y, x]
+                worst[y, x] = square if square > most else most
     return template, precision, worst
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from xstack.buffers import Buffers
 from xstack.cube.chunks import Box
 from xstack.cube.stack import Stack
 from xstack.likelihood.filters import Filters, correlate
@@ -93,11 +94,11 @@ def filter_window(model: NoiseModel, exposures: NDArray, image: NDArray, weight:
     return Window(exposures, image, weight, 1 / np.sqrt(np.maximum(excess, 1)), sky.starlight)
 
 
-def likelihood_window(model: NoiseModel, box: Box) -> Window | None:
+def likelihood_window(model: NoiseModel, box: Box, buffers: Buffers) -> Window | None:
     """The likelihood images of `box` grown by the model's halo, or None where no exposure has data."""
     padded = box.grown(model.halo)
     exposures = np.flatnonzero(padded.meets(model.stack.footprints))
     if len(exposures) == 0:
         return None
-    (image,), (weight,) = model.stack.read(exposures, np.array([[padded[::2]]]), padded.shape)
+    (image,), (weight,) = model.stack.read(exposures, np.array([[padded[::2]]]), padded.shape, buffers)
     return filter_window(model, exposures, image, weight, remove_static(model, exposures, image, weight))

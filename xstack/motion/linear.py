@@ -97,7 +97,7 @@ class Sector:
 
     def distance(self, velocity: NDArray, matrices: NDArray) -> NDArray:
         """How far each velocity lies outside, in px/h. The leading axes broadcast."""
-        east, north = np.moveaxis(np.einsum("...ab,...b->...a", matrices, velocity), -1, 0)
+        east, north = (matrices[..., k, 0] * velocity[..., 0] + matrices[..., k, 1] * velocity[..., 1] for k in (0, 1))
         rate, turn = np.hypot(east, north), (np.arctan2(east, north) - self.start) % (2 * np.pi)
         aside = np.maximum(np.minimum(turn - self.width, 2 * np.pi - turn), 0)
         along, across = rate * np.cos(aside), rate * np.sin(aside)
@@ -120,9 +120,10 @@ class Velocities:
         return float(self.sector.high / np.linalg.svd(self.matrices, compute_uv=False).min())
 
     def distance(self, velocity: NDArray) -> NDArray:
-        # Between grid points north turns by up to half as much as it does from one to the next.
-        between = (self.matrices + self.matrices[4]) / 2
-        return self.sector.distance(velocity[:, None], np.concatenate([self.matrices, between])).min(axis=1)
+        # North turns from one grid point to the next, so points in between count too.
+        matrices = np.concatenate([self.matrices, (self.matrices + self.matrices[4]) / 2])
+        alike = np.unique((matrices / np.abs(matrices).max()).round(3), axis=0, return_index=True)[1]
+        return self.sector.distance(velocity[:, None], matrices[alike]).min(axis=1)
 
     def sample(self, unit: NDArray, margin: float) -> tuple[NDArray, NDArray]:
         """Spread points of the unit square over the range at mid-field, grown by `margin` px/h.

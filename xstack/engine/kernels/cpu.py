@@ -1,7 +1,8 @@
 """The screen on a CPU: integer planes, summed along tracks in vector registers.
 
 Exposures are first summed within each segment of the night, once for a whole cell of templates. Each
-template then adds one shifted row from each segment. The signal A is summed at every start. The
+template then adds one shifted row from each segment. The signal A is summed at every start, in
+saturating 8-bit lanes. The
 information B varies slowly, so it is summed at every second start, by the same code.
 """
 
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from xstack.simd import any_greater, convert, kernel, load, maximum, repeat_twice, splat, sqrt, store
+from xstack.simd import any_greater, convert, kernel, load, maximum, narrow, repeat_twice, splat, sqrt, store
 
 PAD = 64  # zeros between the rows of a plane, which stand in for bounds checks
 RUN = 128  # starts in one vector
@@ -23,6 +24,7 @@ class Planes(NamedTuple):
     values: NDArray  # flat
     layout: NDArray  # (exposure, 5): index of the first value, first row, rows, first column, columns
     phases: int
+    bits: int  # dropped from the sum over a segment, to fit it in the values' own type
 
 
 class Paths(NamedTuple):
@@ -70,7 +72,7 @@ def _sum_rows(
     planes: Planes, path: NDArray, first: int, y: int, x: int, rows: int, columns: int, out: NDArray, at: int, pitch: int
 ) -> None:
     """Sum the exposures from `first` along `path`, for starts a whole stride apart from (x, y), in units."""
-    values, layout, phases = planes
+    values, layout, phases, bits = planes
     terms, live = np.empty((len(path), 5), np.int64), np.empty((len(path), 3), np.int64)
     for k in range(len(path)):
         start, top, height, left, width = layout[first + k]
@@ -85,11 +87,11 @@ def _sum_rows(
                 live[count, 1], live[count, 2] = terms[k, 3], terms[k, 4]
                 count += 1
         for column in range(0, columns, PAD):
-            sums = splat(np.int16(0), PAD)
+            sums = splat(np.int16((1 << bits) // 2), PAD)
             for k in range(count):
                 index = live[k, 0] + min(max(live[k, 1] + column, -PAD), live[k, 2])
                 sums += convert(load(values, index, PAD), np.int16)
-            store(out, at + row * pitch + column, sums)
+            store(out, at + row * pitch + column, narrow(sums, bits, out))
 
 
 @kernel
@@ -134,7 +136,7 @@ def _collect(run: NDArray, columns: int, y: int, x: int, template: int, found: N
         if value > run[RUN + lane] and value >= run[max(lane - 1, 0)] and value >= run[min(lane + 1, RUN - 1)]:
             if count < len(found):
                 found[count, 0], found[count, 1], found[count, 2] = x + lane, y, template
-                found[count, 3] = 1024 * value // max(run[RUN + lane], 1)
+                found[count, 3] = 1024 * np.int32(value) // max(run[RUN + lane], 1)
             count += 1
     return count
 
@@ -153,7 +155,7 @@ def screen_area(
     work: tuple,
     found: NDArray,
 ) -> int:
-    """Find the (x, y, template) in `area` with `A > factors[template] * sqrt(max(B, floor))`.
+    """Find the (x, y, template) in `area` with `A >= int(factors[template] * sqrt(max(B, floor)))`.
 
     `area` starts on an even row and column. Column 3 of `found` is 1024 times A over that limit. Returns the
     number found, which may be more than `found` holds.
@@ -161,14 +163,15 @@ def screen_area(
     top, rows, left, columns = area
     a_sums, a_pitch, b_sums, b_pitch = work
     width, pairs, count = (columns + RUN - 1) // RUN * RUN, (rows + 1) // 2, 0
-    run, least = np.empty(2 * RUN, np.int16), splat(np.int16(floor), _HALF_RUN)
+    run, least = np.empty(2 * RUN, np.int8), splat(np.int16(floor), _HALF_RUN)
+    minus_one = splat(np.int8(-1), _HALF_RUN)  # Limits then stay under the value at which sums saturate.
     for cell in range(len(cells) - 1):
         first, last = cells[cell], cells[cell + 1]
         within, between = information_paths.within[cell], information_paths.between[first:last]
         coarse = (top // 2, pairs, left // 2, width // 2)
         b_at = _sum_segments(information, within, between, segments, coarse, b_sums, b_pitch)
         within, between = signal_paths.within[cell], signal_paths.between[first:last]
-        a_at = _sum_segments(signal, within, between, segments, (top, rows, left, width), a_sums, a_pitch)
+        a_at = _sum_segments(signal, within, between, segments, (top, 2 * pairs, left, width), a_sums, a_pitch)
         for pair in range(pairs if a_at.shape[1] else 0):
             for m in range(last - first):
                 for x in range(0, width, RUN):
@@ -176,13 +179,16 @@ def screen_area(
                     for s in range(b_at.shape[1]):
                         b += load(b_sums, b_at[m, s] + shift, _HALF_RUN)
                     root = sqrt(convert(maximum(b, least), np.float32))
-                    limit = repeat_twice(convert(root * splat(factors[first + m], _HALF_RUN), np.int16))
+                    scaled = convert(root * splat(factors[first + m], _HALF_RUN), np.int16)
+                    limit = repeat_twice(narrow(scaled, 0, run) + minus_one)
+                    upper, lower, shift = splat(np.int8(0), RUN), splat(np.int8(0), RUN), 2 * pair * a_pitch + x
+                    for s in range(a_at.shape[1]):
+                        upper += load(a_sums, a_at[m, s] + shift, RUN)
+                        lower += load(a_sums, a_at[m, s] + shift + a_pitch, RUN)
+                    if not any_greater(maximum(upper, lower), limit):
+                        continue
+                    store(run, RUN, limit)
                     for y in range(2 * pair, min(2 * pair + 2, rows)):
-                        a, shift = splat(np.int16(0), RUN), y * a_pitch + x
-                        for s in range(a_at.shape[1]):
-                            a += load(a_sums, a_at[m, s] + shift, RUN)
-                        if any_greater(a, limit):
-                            store(run, 0, a)
-                            store(run, RUN, limit)
-                            count = _collect(run, columns - x, top + y, left + x, first + m, found, count)
+                        store(run, 0, lower if y % 2 else upper)
+                        count = _collect(run, columns - x, top + y, left + x, first + m, found, count)
     return count
