@@ -97,7 +97,9 @@ def splat(_: Any, value: Any, lanes: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         empty = ir.Constant(context.get_value_type(vector), ir.Undefined)
-        return _shuffle(builder, builder.insert_element(empty, args[0], ir.IntType(32)(0)), [0] * vector.lanes)
+        return _shuffle(
+            builder, builder.insert_element(empty, args[0], ir.IntType(32)(0)), [0] * vector.lanes
+        )
 
     return vector(vector.dtype, lanes), build
 

@@ -63,7 +63,9 @@ def search_tile(shared: tuple[Context, Buffers], task: ScreenTask) -> Arrays:
     for _ in range(_MOST_SCREENS):  # More than once only if bright movers crowd out the faint survivors.
         survivors, complete = screen(cutouts, model.point_response, templates, lattice, task.tile, buffers)
         chosen = survivors[:, 2]
-        seeds = np.column_stack([survivors[:, :2], velocity[chosen], ((level - _RESCORE_MARGIN) * scale)[chosen]])
+        seeds = np.column_stack(
+            [survivors[:, :2], velocity[chosen], ((level - _RESCORE_MARGIN) * scale)[chosen]]
+        )
         found.append(follow(cutouts, context.night, seeds, lattice.keep))
         if complete:
             return {"tracks": np.concatenate(found)}
@@ -77,7 +79,11 @@ def search_tile(shared: tuple[Context, Buffers], task: ScreenTask) -> Arrays:
 
 def refine_tracks(context: Context, task: RefineTask) -> Arrays:
     voxels = min(context.memory_bytes / 20, 1e7)
-    return {"tracks": refine(context.images, context.night, task.tracks, task.shadows, context.design.threshold, voxels)}
+    return {
+        "tracks": refine(
+            context.images, context.night, task.tracks, task.shadows, context.design.threshold, voxels
+        )
+    }
 
 
 def _gather(results: list[Arrays], dtype: np.dtype) -> NDArray:
@@ -88,7 +94,11 @@ def _refine_tasks(tracks: NDArray, shadows: NDArray, workers: int) -> list[Refin
     order = np.lexsort((tracks["state"][:, 0], tracks["state"][:, 1] // 512))  # Neighbours share chunk files.
     count = max(-(-len(order) // _TRACKS_PER_TASK), min(workers, len(order)))
     return [
-        RefineTask(xxhash.xxh3_128_hexdigest(tracks[part].tobytes() + shadows[part].tobytes()), tracks[part], shadows[part])
+        RefineTask(
+            xxhash.xxh3_128_hexdigest(tracks[part].tobytes() + shadows[part].tobytes()),
+            tracks[part],
+            shadows[part],
+        )
         for part in (np.array_split(order, count) if count else [])
     ]
 
@@ -123,10 +133,14 @@ def find_tracks(stack: Stack, plan: Plan, runner: Runner, work: Path) -> NDArray
     runner.map("Likelihood images", pack_task, (images, Buffers()), plan.tiles, work)
     night = night_of(model, design.metric, design.lattice.clip)
     context = Context(images, design, night, runner.resources.memory_bytes)
-    followed = _gather(runner.map("Searching", search_tile, (context, Buffers()), plan.tasks, work), track_dtype(len(stack)))
+    followed = _gather(
+        runner.map("Searching", search_tile, (context, Buffers()), plan.tasks, work), track_dtype(len(stack))
+    )
     tracks = _refine_all(followed, context, runner, work)
     if len(tracks):
         sector = design.bank.velocities.sector
-        outside = sector.distance(tracks["state"][:, 2:], sector.matrices(tracks["state"][:, :2] + stack.origin))
+        outside = sector.distance(
+            tracks["state"][:, 2:], sector.matrices(tracks["state"][:, :2] + stack.origin)
+        )
         tracks["flags"][outside > design.metric.margin] |= Flag.OUTSIDE_BANK
     return tracks

@@ -42,7 +42,12 @@ def _cubic(part: float) -> tuple:
     return (
         (-0.5 * part + square - 0.5 * square * part, 1 - 2.5 * square + 1.5 * square * part)  # noqa: RUF005
         + (0.5 * part + 2 * square - 1.5 * square * part, -0.5 * square + 0.5 * square * part),
-        (-0.5 + 2 * part - 1.5 * square, -5 * part + 4.5 * square, 0.5 + 4 * part - 4.5 * square, 1.5 * square - part),
+        (
+            -0.5 + 2 * part - 1.5 * square,
+            -5 * part + 4.5 * square,
+            0.5 + 4 * part - 4.5 * square,
+            1.5 * square - part,
+        ),
     )
 
 
@@ -62,7 +67,9 @@ def nearest_pair(cutouts: Cutouts, night: Night, track: NDArray, dx: float, dy: 
 
 
 @kernel
-def _measure(cutouts: Cutouts, night: Night, track: NDArray, curve: NDArray, step: NDArray) -> tuple[float, float]:
+def _measure(
+    cutouts: Cutouts, night: Night, track: NDArray, curve: NDArray, step: NDArray
+) -> tuple[float, float]:
     """Interpolate along a track and its trails. Fills in each exposure's (A, B) and a Newton step.
 
     Returns the S/N, and what that step should add to it.
@@ -79,7 +86,9 @@ def _measure(cutouts: Cutouts, night: Night, track: NDArray, curve: NDArray, ste
             x, y = track[0] + track[2] * hour - layout[i, 3], track[1] + track[3] * hour - layout[i, 1]
             if not (1 <= x < pitch - 2 and 1 <= y < layout[i, 2] - 2):
                 continue
-            root = (values[np.uintp(layout[i, 0] + int(y + 0.5) * pitch + int(x + 0.5))] >> 8) * night.response[i]
+            root = (
+                values[np.uintp(layout[i, 0] + int(y + 0.5) * pitch + int(x + 0.5))] >> 8
+            ) * night.response[i]
             (across, x_slope), (down, y_slope) = _cubic(x - int(x)), _cubic(y - int(y))
             corner = layout[i, 0] + (int(y) - 1) * pitch + int(x) - 1
             for j in range(4):
@@ -146,7 +155,9 @@ def _extent(cutouts: Cutouts, night: Night, track: NDArray) -> float:
     while radius < _WIDEST_IN_SIGMA * night.sigma:
         a = b = 0.0
         for k in range(8):
-            ring = nearest_pair(cutouts, night, track, radius * np.cos(k * np.pi / 4), radius * np.sin(k * np.pi / 4))
+            ring = nearest_pair(
+                cutouts, night, track, radius * np.cos(k * np.pi / 4), radius * np.sin(k * np.pi / 4)
+            )
             a, b = a + ring[0] / 8, b + ring[1] / 8
         if a < 2 * np.sqrt(b):
             break

@@ -123,5 +123,3 @@ class PixelMap:
     def linear_part(self) -> NDArray:
         """d(target) / d(source) at the middle of the box."""
         return (self.coefficients[1:3] * 2 / np.array(self.box.shape[::-1])[:, None]).T
-
-

@@ -67,7 +67,9 @@ def _pixel_and_phase(position: int) -> tuple[int, int]:
 
 
 @kernel
-def _warp_row(image: NDArray, weight: NDArray, runs: NDArray, gain: float, taps: NDArray, out: NDArray, steps: NDArray) -> None:
+def _warp_row(
+    image: NDArray, weight: NDArray, runs: NDArray, gain: float, taps: NDArray, out: NDArray, steps: NDArray
+) -> None:
     """Resample a row, given the fixed-point source position (x, y) at the start of each run and the next."""
     height, width = image.shape
     ramp = load(_RAMP, 0, _RUN)
@@ -103,7 +105,9 @@ def _warp_row(image: NDArray, weight: NDArray, runs: NDArray, gain: float, taps:
             if inner:
                 part = splat(np.float32(0), 8)
                 for j in range(6):
-                    part += load(image, (row + j - 2) * width + column - 2, 8) * splat(taps[np.uintp(y_phase), j], 8)
+                    part += load(image, (row + j - 2) * width + column - 2, 8) * splat(
+                        taps[np.uintp(y_phase), j], 8
+                    )
                 out[np.uintp(x)] = total(part * load(taps, 8 * x_phase, 8))
             elif 0 <= near_x < width and 0 <= near_y < height:
                 out[x] = _near_edge(image, column, row, taps[x_phase], taps[y_phase])
@@ -116,7 +120,9 @@ def _warp_row(image: NDArray, weight: NDArray, runs: NDArray, gain: float, taps:
 
 
 @kernel
-def _warp(image: NDArray, weight: NDArray, nodes: NDArray, gain: float, taps: NDArray, out: NDArray, steps: NDArray) -> None:
+def _warp(
+    image: NDArray, weight: NDArray, nodes: NDArray, gain: float, taps: NDArray, out: NDArray, steps: NDArray
+) -> None:
     runs = np.empty((2 * nodes.shape[1] - 1, 2), np.int64)
     for y in range(len(out)):
         j, part = y // _NODE_STEP, y % _NODE_STEP / _NODE_STEP
@@ -131,7 +137,10 @@ def _warp(image: NDArray, weight: NDArray, nodes: NDArray, gain: float, taps: ND
 
 def warp(image: NDArray, weight: NDArray, to_detector: PixelMap, box: Box) -> tuple[NDArray, NDArray]:
     """Resample one box of the reference grid, keeping flux. Each pixel takes its nearest source's weight."""
-    y, x = (start + _NODE_STEP * np.arange(n // _NODE_STEP + 2) for start, n in zip(box[::2], box.shape, strict=True))
+    y, x = (
+        start + _NODE_STEP * np.arange(n // _NODE_STEP + 2)
+        for start, n in zip(box[::2], box.shape, strict=True)
+    )
     points = np.stack(np.meshgrid(x, y), axis=-1)
     # A polynomial runs wild far from where it was fitted, so far nodes are held just off the detector.
     reach = to_detector.box.grown(2 * _NODE_STEP)
@@ -150,7 +159,9 @@ def split_position(position: float) -> tuple[int, int]:
 
 
 @kernel
-def interpolate(source: NDArray, row: int, column: int, y_taps: NDArray, x_taps: NDArray, out: NDArray) -> None:
+def interpolate(
+    source: NDArray, row: int, column: int, y_taps: NDArray, x_taps: NDArray, out: NDArray
+) -> None:
     """Fill `out` from `source`, taking `out[0, 0]` between pixel (row, column) and the next.
 
     `out` is a multiple of 8 wide, and `source` reaches 2 pixels before and 6 after the part that is read.

@@ -62,7 +62,9 @@ def _set_aside_strays(frames: list[Frame]) -> None:
     stray = apart > [1.5 * max(frame.shape) * (frame.arcsec_per_px or 0) for frame in located]
     if stray.mean() < 0.5:
         for index in np.flatnonzero(stray):
-            located[index].problem = f"points {apart[index] / 3600:.2f} degrees from the nearest other exposure."
+            located[
+                index
+            ].problem = f"points {apart[index] / 3600:.2f} degrees from the nearest other exposure."
 
 
 @dataclass(frozen=True)
@@ -99,9 +101,16 @@ def lay_out(frames: list[Frame], reading: Reading, runner: Runner) -> Layout:
     slots = [Slot(index, *pair) for index, pair in enumerate(placed)]
     job = Job(reading, reference)
     if not reading.differenced:
-        job = replace(job, anchor=_choose_anchor(job, [slot for slot in slots if slot.frame.wcs or not reference.wcs], runner))
+        job = replace(
+            job,
+            anchor=_choose_anchor(
+                job, [slot for slot in slots if slot.frame.wcs or not reference.wcs], runner
+            ),
+        )
     boxes = np.array([slot.placement.footprint for slot in slots])
-    canvas = Box(*(int(edge) for edge in (boxes[:, 0].min(), boxes[:, 1].max(), boxes[:, 2].min(), boxes[:, 3].max())))
+    canvas = Box(
+        *(int(edge) for edge in (boxes[:, 0].min(), boxes[:, 1].max(), boxes[:, 2].min(), boxes[:, 3].max()))
+    )
     if job.anchor.xy is not None:
         # Room for the stars to move an exposure.
         blind = [max(slot.frame.shape) // 2 for slot in slots if not (slot.frame.wcs and reference.wcs)]

@@ -55,7 +55,9 @@ def prepare_templates(
     return Templates(signal, information, cells, thresholds)
 
 
-def _empty_planes(cutouts: Cutouts, stride: int, phases: int, dtype: type, buffers: Buffers) -> tuple[NDArray, NDArray]:
+def _empty_planes(
+    cutouts: Cutouts, stride: int, phases: int, dtype: type, buffers: Buffers
+) -> tuple[NDArray, NDArray]:
     layout = cutouts.layout // stride
     sizes = phases**2 * layout[:, 2] * (layout[:, 4] + PAD)
     layout[:, 0] = PAD + np.cumsum(sizes) - sizes
@@ -83,7 +85,10 @@ def screen(
         return np.empty((0, 3), np.int32), True
     total = float((response[present] ** 2).sum())
     # A whole track's noise spans about 20 steps of its 8 bits, and one exposure's 10 to 25 of its own.
-    sum_scale, most = 127 / (lattice.threshold + 1.8) / np.sqrt(total), 127 / (1.3 * lattice.clip * response[present].max())
+    sum_scale, most = (
+        127 / (lattice.threshold + 1.8) / np.sqrt(total),
+        127 / (1.3 * lattice.clip * response[present].max()),
+    )
     bits = int(np.clip(np.log2(most / sum_scale), 0, 7))
     a_scale, b_scale = min(sum_scale * 2**bits, most), _INFORMATION_TOTAL / total
     signal = Planes(*_empty_planes(cutouts, stride, lattice.phases, np.int8, buffers), lattice.phases, bits)
@@ -97,7 +102,10 @@ def screen(
     factors = (templates.thresholds * a_scale / 2**bits / np.sqrt(b_scale)).astype(np.float32)
     floor = int(_INFORMATION_TOTAL * min(0.5, max(_LEAST_COVERAGE, 2 / len(present))))
     y0, y1, x0, x1 = (-(-edge // stride) for edge in tile)
-    rows, columns = 2 * even_size(-(-(y1 - y0) // 2), _ROWS // 2), RUN * even_size(-(-(x1 - x0) // RUN), _COLUMNS // RUN)
+    rows, columns = (
+        2 * even_size(-(-(y1 - y0) // 2), _ROWS // 2),
+        RUN * even_size(-(-(x1 - x0) // RUN), _COLUMNS // RUN),
+    )
     work = (
         *_workspace(templates.signal, templates.cells, signal, rows, columns),
         *_workspace(templates.information, templates.cells, information, rows // 2, columns // 2),

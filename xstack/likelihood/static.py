@@ -36,7 +36,9 @@ def seeing_design(psf: NDArray, response: NDArray) -> NDArray:
     mean = response**2 @ flat / (response**2).sum()
     changes = response[:, None] * (flat - mean) / mean.max()
     sample = changes[:: max(1, len(changes) // 200)]
-    modes = np.linalg.svd(sample, full_matrices=False)[2][: min(_MOST_TERMS - 1, len(psf) // _EXPOSURES_PER_TERM)]
+    modes = np.linalg.svd(sample, full_matrices=False)[2][
+        : min(_MOST_TERMS - 1, len(psf) // _EXPOSURES_PER_TERM)
+    ]
     terms = changes @ modes.T * np.abs(modes).max(axis=1, initial=0)
     return np.column_stack([response, terms]).astype(np.float32)
 
@@ -79,7 +81,9 @@ def _mean_sky(image: NDArray, weight: NDArray, gain: NDArray, response: NDArray)
 
 
 @kernel
-def _solve(data: NDArray, kept: NDArray, design: NDArray, ridge: NDArray, normal: NDArray, fit: NDArray) -> None:
+def _solve(
+    data: NDArray, kept: NDArray, design: NDArray, ridge: NDArray, normal: NDArray, fit: NDArray
+) -> None:
     """Weighted least squares for a block of pixels at once. The last axis of every array is the pixel."""
     terms = design.shape[1]
     for k in range(terms):
@@ -140,7 +144,13 @@ def _clip(residual: NDArray, weights: NDArray, kept: NDArray) -> bool:
 
 @kernel
 def _robust_sky(
-    image: NDArray, weight: NDArray, gain: NDArray, design: NDArray, pixels: NDArray, light: NDArray, final: bool
+    image: NDArray,
+    weight: NDArray,
+    gain: NDArray,
+    design: NDArray,
+    pixels: NDArray,
+    light: NDArray,
+    final: bool,
 ) -> NDArray:
     """Fit the listed pixels of flattened exposures, with clipping. Returns their template and its precision.
 
@@ -186,7 +196,9 @@ def _robust_sky(
             scale = _ONE / gain[i]
             for p in range(len(block)):
                 image[i, np.uintp(block[p])] = residual[i, p] * scale
-                weight[i, np.uintp(block[p])] = np.int32(weights[i, p] * np.float32(WEIGHT_STEPS) + np.float32(0.5))
+                weight[i, np.uintp(block[p])] = np.int32(
+                    weights[i, p] * np.float32(WEIGHT_STEPS) + np.float32(0.5)
+                )
     return out
 
 
@@ -216,7 +228,9 @@ def term_variances(design: NDArray, inverse_precision: NDArray, starlight: NDArr
     return variance
 
 
-def subtract_static(image: NDArray, weight: NDArray, gain: NDArray, design: NDArray, fwhm: float) -> StaticSky:
+def subtract_static(
+    image: NDArray, weight: NDArray, gain: NDArray, design: NDArray, fwhm: float
+) -> StaticSky:
     """Leave residuals in `image` (exposure, y, x), and lower `weight` on stars. `gain` is 1 / noise."""
     response = np.ascontiguousarray(design[:, 0])
     template, precision, worst = _mean_sky(image, weight, gain, response)

@@ -70,7 +70,9 @@ def remove_static(model: NoiseModel, exposures: NDArray, image: NDArray, weight:
     return subtract_static(image, weight, model.gain[exposures], model.design[exposures], model.stack.fwhm)
 
 
-def filter_window(model: NoiseModel, exposures: NDArray, image: NDArray, weight: NDArray, sky: StaticSky) -> Window:
+def filter_window(
+    model: NoiseModel, exposures: NDArray, image: NDArray, weight: NDArray, sky: StaticSky
+) -> Window:
     """Turn residuals into likelihood images, in place."""
     response, filters, fwhm = model.response[exposures], model.filters, model.stack.fwhm
     negative, seen = correlate(

@@ -27,7 +27,13 @@ NIGHT = Night(
     seed=1,
 )
 # x, y, vx, vy, and the S/N of an ideal stack
-_PLANTED = ((90, 215, 9, 4, 16), (300, 220, -7, 8, 14), (200, 130, 11, -6, 13), (80, 70, 3, -9, 12), (330, 80, -12, -3, 11))
+_PLANTED = (
+    (90, 215, 9, 4, 16),
+    (300, 220, -7, 8, 14),
+    (200, 130, 11, -6, 13),
+    (80, 70, 3, -9, 12),
+    (330, 80, -12, -3, 11),
+)
 _RADIUS = 30
 
 
@@ -39,12 +45,16 @@ def _stack_along(images: Any, row: Any) -> NDArray:
     dy, dx = np.mgrid[-_RADIUS : _RADIUS + 1, -_RADIUS : _RADIUS + 1]
     cut = np.arange(len(x))[:, None, None], y[:, None, None] + dy, x[:, None, None] + dx
     scale = images.flux_scale.values[:, None, None]
-    return (scale * images.psi.values[cut]).sum(axis=0) / np.sqrt((scale**2 * images.phi.values[cut]).sum(axis=0))
+    return (scale * images.psi.values[cut]).sum(axis=0) / np.sqrt(
+        (scale**2 * images.phi.values[cut]).sum(axis=0)
+    )
 
 
 def _draw(cube: Any, found: Table, path: Path) -> None:
     images, middle = likelihood_images(cube).compute(), cube.sizes["exposure"] // 2
-    frame = (cube.image[middle] / cube.noise[middle]).sel(y=slice(0, NIGHT.shape[0] - 1), x=slice(0, NIGHT.shape[1] - 1))
+    frame = (cube.image[middle] / cube.noise[middle]).sel(
+        y=slice(0, NIGHT.shape[0] - 1), x=slice(0, NIGHT.shape[1] - 1)
+    )
     figure = Figure(figsize=(13, 4.4), layout="constrained")
     left, right = figure.subfigures(1, 2, width_ratios=(1, 1.45))
     field, panels = left.subplots(), right.subplots(2, max(1, len(found)), squeeze=False)
@@ -69,7 +79,9 @@ def demo(output: str | Path = "xstack-demo", *, overwrite: bool = False, **optio
     """Simulate a night under `output`, search it, and return what was planted beside what was found."""
     folder = Path(output)
     if (folder / "demo.png").exists() and not overwrite:
-        raise InputError(f"{folder} already holds a demo. Replace it with --overwrite, or choose another folder.")
+        raise InputError(
+            f"{folder} already holds a demo. Replace it with --overwrite, or choose another folder."
+        )
     movers = [Mover(x, y, vx, vy, snr / NIGHT.snr_per_count) for x, y, vx, vy, snr in _PLANTED]
     frames = NIGHT.write(folder / "demo-frames", movers)
     motion = Linear(rate=[2, 10] * u.arcsec / u.hour)
@@ -77,7 +89,10 @@ def demo(output: str | Path = "xstack-demo", *, overwrite: bool = False, **optio
     rows, found = NIGHT.match(movers, candidates), Table(Table(candidates).as_array())
     hours = (found["mjd_utc"][:1].sum() - NIGHT.middle_mjd) * 24 if len(found) else 0
     table = Table(
-        rows=[(m.x + m.vx * hours, m.y + m.vy * hours, m.vx, m.vy, m.flux * np.sqrt(NIGHT.information.mean())) for m in movers],
+        rows=[
+            (m.x + m.vx * hours, m.y + m.vy * hours, m.vx, m.vy, m.flux * np.sqrt(NIGHT.information.mean()))
+            for m in movers
+        ],
         names=("x", "y", "vx", "vy", "snr_per_frame"),
         meta={"others": int(found["accepted"].sum() - (rows >= 0).sum())},
     )
