@@ -104,7 +104,7 @@ def test_noise_alone_rarely_gives_a_candidate(tmp_path, stars):
 @pytest.mark.parametrize("stars", [0, 300], ids=["differenced", "stars"])
 def test_the_count_of_noise_tracks_follows_the_metric_volume(tmp_path, stars):
     night = Night(shape=(700, 700), exposures=24, seeing_change=0.1, dither_px=3, stars_per_mpx=stars, seed=5)
-    table = xstack.search(write(night, tmp_path), pixels(4, 20), differenced=not stars, threshold=5.3)
+    table = xstack.search(write(night, tmp_path), pixels(4, 20), differenced=not stars, threshold=5.0)
     expected, count = table.meta["plan"]["false_tracks_expected"], table["accepted"].sum()
     print(f"\n{count} noise tracks accepted, {len(table)} found, {expected:.0f} expected")
     assert expected > 100 and 0.6 * expected < count < 1.15 * expected

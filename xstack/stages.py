@@ -115,7 +115,7 @@ def _refine_all(tracks: NDArray, context: Context, runner: Runner, work: Path) -
     standing, shadows = peel(tracks, np.array(sound, bool), context.night, context.design.lattice.keep)
     tracks = refined(tracks[standing], shadows)
     for attempt in range(_MOST_REFINEMENTS):
-        tracks = tracks[np.maximum(tracks["snr"], tracks["raw_snr"]) >= threshold]
+        tracks = tracks[(np.maximum(tracks["snr"], tracks["raw_snr"]) >= threshold) & (tracks["snr"] > 0)]
         standing, shadows = peel(tracks, tracks["flags"] == 0, context.night, threshold)
         tracks = tracks[standing]
         changed = (tracks["shadow"] != shadows).sum(axis=1) > 1 + len(stack) // 20

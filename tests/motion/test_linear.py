@@ -11,7 +11,7 @@ from xstack.cube.chunks import Box
 
 @given(st.floats(-360, 360), st.floats(1, 359), st.integers(0, 1000))
 def test_distance_from_a_sector_matches_brute_force(start, width, seed):
-    velocities = pixels(3, 9, [start, (start + width) % 360]).in_pixels("", Box(0, 10, 0, 10))
+    velocities = pixels(3, 9, [start % 360, (start + width) % 360]).in_pixels("", Box(0, 10, 0, 10))
     rate, angle = np.meshgrid(np.linspace(3, 9, 80), np.radians(start + np.linspace(0, width, 700)))
     inside = (-rate * np.sin(angle) + 1j * rate * np.cos(angle)).ravel()
     points = np.random.default_rng(seed).uniform(-12, 12, (20, 2))

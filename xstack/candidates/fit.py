@@ -103,9 +103,11 @@ def _taken_by_sky(
     `variance` is that of each term (columns) in each sky pixel (rows): 0 where the term is not fitted.
     """
     sums = np.zeros((variance.shape[1], len(variance), 6))
+    whole = np.zeros(len(variance))
     for i in range(len(weight)):
-        for p in range(weight.shape[1]):
+        for p in range(weight.shape[1] if design[i, 0] else 0):
             into = np.uintp(pixel[i, p])
+            whole[into] += weight[i, p] * basis[0, i, p] ** 2
             for k in range(variance.shape[1]):
                 if variance[into, k] == 0:
                     break
@@ -117,10 +119,14 @@ def _taken_by_sky(
                     sums[k, into, axis + 2] += w * basis[axis, i, p] * hours[i]
     out = np.zeros((6, 6))
     for p in range(len(variance)):
+        taken = 1e-30
+        for k in range(variance.shape[1]):
+            taken += variance[p, k] * sums[k, p, 0] ** 2
+        limit = min(1.0, whole[p] / taken)  # The terms overlap a little, so their shares can add to over 1.
         for k in range(variance.shape[1]):
             for row in range(6 if variance[p, k] else 0):
                 for column in range(6):
-                    out[row, column] += variance[p, k] * sums[k, p, row] * sums[k, p, column]
+                    out[row, column] += limit * variance[p, k] * sums[k, p, row] * sums[k, p, column]
     return out
 
 
@@ -160,9 +166,15 @@ class TrackFit:
         self._mover, self._hours = mover, model.stack.hours
         if stamps.inverse_precision is not None:
             self._pixel = _sky_pixels(stamps.corners, geometry.shape)
-            sky = np.zeros((2, self._pixel.max() + 1))
+            # Two patches may disagree on a pixel. The smaller variance cannot take more than there is.
+            sky = np.full((2, self._pixel.max() + 1), np.inf)
             for values, out in zip((stamps.inverse_precision, stamps.starlight), sky, strict=True):
-                np.maximum.at(out, self._pixel.ravel(), values.ravel().astype(float))
+                np.minimum.at(
+                    out,
+                    self._pixel.ravel(),
+                    np.where(stamps.weight > 0, values, np.inf).ravel().astype(float),
+                )
+            sky[np.isinf(sky)] = 0
             self._variance = term_variances(model.design, *sky)
 
     def within_stamps(self, state: NDArray, reach: float) -> bool:

@@ -11,11 +11,12 @@ from xstack.candidates import vet
 from xstack.candidates.fit import Solution, TrackFit, offsets_in, render, trailed_psf
 from xstack.candidates.follow import Night, kept_at, track_dtype
 from xstack.candidates.peel import CLEAR, COVERED
-from xstack.candidates.surroundings import peak_and_arm
 from xstack.candidates.stamps import Stamps, TrackPixels, geometry_for, lay_out
+from xstack.candidates.surroundings import peak_and_arm
 from xstack.likelihood.packed import PackedImages
 
 _MOST_RECUTS, _MOST_TEMPLATES, _MOST_CLIPS = 3, 6, 3
+_DAZZLING = 50
 _SETTLED = 16.0  # The template is refitted while the mover's model changes by more than this chi-square.
 
 
@@ -117,6 +118,8 @@ def _vet(pixels: TrackPixels, night: Night, fitted: Fitted, shadow: NDArray, thr
     flags |= vet.vet_place(
         model.stack, best.state, curve, stamps, min(best.snr / threshold, 1.9 if buried else np.inf)
     )
+    if best.snr > _DAZZLING * threshold:
+        return flags  # Its own wings and its trough in the template are all that surround it.
     if best.snr < threshold:
         return flags | vet.Flag.FEW_EXPOSURES
     clip = max(4.0, 1.5 * best.flux * float(np.sqrt(curve[1].max())))

@@ -76,13 +76,13 @@ def lay_out(images: PackedImages, geometry: Geometry, state: NDArray) -> Layout:
 
 
 @kernel
-def _add_stamps(image: NDArray, members: NDArray, offsets: NDArray, stamps: NDArray, scale: NDArray) -> None:
-    for k in range(len(members)):
-        i = members[k]
-        for y in range(stamps.shape[1]):
-            row = image[i, offsets[k, 0] + y, offsets[k, 1] :]
-            for x in range(stamps.shape[2]):
-                row[x] += scale[i] * stamps[i, y, x]
+def _add_stamps(image: NDArray, offsets: NDArray, stamps: NDArray, scale: NDArray) -> None:
+    """Add the part of each exposure's stamp that falls on a patch."""
+    for i in range(len(image)):
+        top, left = offsets[i, 0], offsets[i, 1]
+        for y in range(max(-top, 0), min(stamps.shape[1], image.shape[1] - top)):
+            for x in range(max(-left, 0), min(stamps.shape[2], image.shape[2] - left)):
+                image[i, top + y, left + x] += scale[i] * stamps[i, y, x]
 
 
 class TrackPixels:
@@ -140,9 +140,9 @@ class TrackPixels:
             cut = (members[:, None, None], y, x)
             image, weight = self._image[k].copy(), self._weight[k].copy()
             out[2, members] = weight[cut]
-            _add_stamps(image, members, offsets, mover, -sigma)
+            _add_stamps(image, layout.corners - window, mover, -sigma)
             sky = remove_static(model, everything, image, weight)
-            _add_stamps(image, members, offsets, mover, sigma)
+            _add_stamps(image, layout.corners - window, mover, sigma)
             out[0, members], out[1, members] = image[cut], weight[cut]
             trust = filter_window(model, everything, image, weight, sky).trust
             out[3:, members] = np.array([trust, sky.starlight, sky.inverse_precision])[:, y, x]

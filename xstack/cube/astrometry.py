@@ -26,7 +26,7 @@ def wcs_text(header: Header) -> str:
     for key in header:
         if _NUMERIC.fullmatch(key) and (value := number(header[key])) is not None:
             cards[key] = int(value) if key.endswith("ORDER") else value
-        elif _TEXT.fullmatch(key):
+        elif _TEXT.fullmatch(key) and not str(header[key]).lower().startswith("deg"):  # the default unit
             cards[key.replace("RADECSYS", "RADESYS")] = str(header[key]).strip()
     if not any(key in cards for key in ("CD1_1", "CD1_2", "CDELT1", "PC1_1")):
         return ""
@@ -52,9 +52,6 @@ class Sky:
 
     def __init__(self, text: str) -> None:
         self._wcs = WCS(Header.fromstring(text, sep="\n"), fix=False)
-        self._wcs.wcs.unitfix()
-        self._wcs.wcs.cdfix()
-        self._wcs.wcs.set()
         if not self._wcs.has_celestial:
             raise ValueError("the WCS has no celestial axes")
         self._frame = wcs_to_celestial_frame(self._wcs)

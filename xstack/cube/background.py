@@ -16,6 +16,7 @@ _CLIP = 3.0
 _CLIPPED_VARIANCE = 0.9733  # of a unit normal cut at 3
 _LAG = 3  # Noise comes from rows this far apart: blind to gradients, yet past most resampling kernels.
 _ROW_STEP = 8
+_DIRECTIONS = ((0, 1), (1, 0), (1, 1), (1, -1))
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,14 @@ def _repair(mesh: NDArray, tolerance: NDArray | float) -> NDArray:
     """Fill empty cells, and replace those that a large source has lifted above their neighbours."""
     nearest = ndimage.distance_transform_edt(np.isnan(mesh), return_distances=False, return_indices=True)
     filled = mesh[tuple(nearest)]
-    smooth = ndimage.median_filter(np.pad(filled, 1, "reflect", reflect_type="odd"), 3)[1:-1, 1:-1]
-    return np.where(filled - smooth > tolerance, smooth, filled)
+    padded = np.pad(filled, 1, "reflect", reflect_type="odd")
+    pairs = [
+        np.roll(padded, step, (0, 1)) + np.roll(padded, np.negative(step), (0, 1)) for step in _DIRECTIONS
+    ]
+    expected = (
+        np.max(pairs, axis=0)[1:-1, 1:-1] / 2
+    )  # A ridge of the true background stands out in only some.
+    return np.where(filled - expected > tolerance, expected, filled)
 
 
 def _expand(mesh: NDArray, y_edges: NDArray, x_edges: NDArray, degree: int) -> NDArray:

@@ -34,7 +34,7 @@ def _without_fits_warnings() -> Iterator[None]:
     """astropy warns of every irregular card. What matters is in each exposure's notes."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", AstropyWarning)
-        warnings.filterwarnings("ignore", module="erfa")
+        warnings.filterwarnings("ignore", module="erfa|astropy")
         yield
 
 

@@ -17,7 +17,7 @@ from xstack.simd import kernel
 _MOST_TERMS = 6
 _EXPOSURES_PER_TERM = 5
 _OUTLIER = 4.5
-_STAR_ERROR = 0.02  # What the fit cannot follow, as a share of the starlight. It is added to the noise.
+_STAR_ERROR = 0.02  # of the starlight
 _BLOCK = 64
 _ZERO, _ONE, _PER_STEP = np.float32(0), np.float32(1), np.float32(1 / WEIGHT_STEPS)
 
@@ -41,6 +41,15 @@ def seeing_design(psf: NDArray, response: NDArray) -> NDArray:
     ]
     terms = changes @ modes.T * np.abs(modes).max(axis=1, initial=0)
     return np.column_stack([response, terms]).astype(np.float32)
+
+
+def star_errors(psf_norm: NDArray, response: NDArray) -> NDArray:
+    """The variance that unit starlight adds to each exposure, because the fit cannot follow it exactly.
+
+    A star's wings grow steeply with the seeing, so the error is larger where that is unusual.
+    """
+    unusual = np.log(psf_norm / np.median(psf_norm))
+    return (response**2 * (_STAR_ERROR**2 + (1.5 * unusual**2) ** 2)).astype(np.float32)
 
 
 def smoothing_radius(fwhm: float) -> int:
@@ -148,6 +157,7 @@ def _robust_sky(
     weight: NDArray,
     gain: NDArray,
     design: NDArray,
+    errors: NDArray,
     pixels: NDArray,
     light: NDArray,
     final: bool,
@@ -165,13 +175,13 @@ def _robust_sky(
     for start in range(0, len(pixels), _BLOCK):
         block = pixels[start : start + _BLOCK]
         for p in range(len(block)):
-            ridge[p], error[p] = 1 / (light[start + p] ** 2 + 1e-12), (_STAR_ERROR * light[start + p]) ** 2
+            ridge[p], error[p] = 1 / (light[start + p] ** 2 + 1e-12), light[start + p] ** 2
         for i in range(count):
             for p in range(len(block)):
                 data[i, p], weights[i, p] = image[i, np.uintp(block[p])], weight[i, np.uintp(block[p])]
             for p in range(len(block), _BLOCK):
                 data[i, p] = weights[i, p] = 0
-            g, square = gain[i], design[i, 0] * design[i, 0]
+            g, square = gain[i], errors[i]
             for p in range(_BLOCK):
                 w = weights[i, p] * _PER_STEP
                 data[i, p] *= g
@@ -229,7 +239,7 @@ def term_variances(design: NDArray, inverse_precision: NDArray, starlight: NDArr
 
 
 def subtract_static(
-    image: NDArray, weight: NDArray, gain: NDArray, design: NDArray, fwhm: float
+    image: NDArray, weight: NDArray, gain: NDArray, design: NDArray, errors: NDArray, fwhm: float
 ) -> StaticSky:
     """Leave residuals in `image` (exposure, y, x), and lower `weight` on stars. `gain` is 1 / noise."""
     response = np.ascontiguousarray(design[:, 0])
@@ -237,10 +247,12 @@ def subtract_static(
     flat = image.reshape(len(image), -1), weight.reshape(len(image), -1)
     odd = np.flatnonzero(worst > _OUTLIER**2)
     no_light = np.zeros(len(odd), np.float32)
-    template.ravel()[odd] = _robust_sky(*flat, gain, response[:, None].copy(), odd, no_light, False)[0]
+    template.ravel()[odd] = _robust_sky(*flat, gain, response[:, None].copy(), errors, odd, no_light, False)[
+        0
+    ]
     starlight = 2 * np.abs(smooth(template, fwhm))  # Smoothing halves a star's peak.
     busy = np.flatnonzero(_on_star(design, precision, starlight))
-    precision.ravel()[busy] = _robust_sky(*flat, gain, design, busy, starlight.ravel()[busy], True)[1]
+    precision.ravel()[busy] = _robust_sky(*flat, gain, design, errors, busy, starlight.ravel()[busy], True)[1]
     template.ravel()[busy] = 0
     _subtract(flat[0], template.ravel(), response / gain)
     return StaticSky(starlight, np.where(precision > 1e-12, 1 / np.maximum(precision, 1e-12), 0))

@@ -10,7 +10,14 @@ from xstack.buffers import Buffers
 from xstack.cube.chunks import Box
 from xstack.cube.stack import Stack
 from xstack.likelihood.filters import Filters, correlate
-from xstack.likelihood.static import StaticSky, seeing_design, smooth, smoothing_radius, subtract_static
+from xstack.likelihood.static import (
+    StaticSky,
+    seeing_design,
+    smooth,
+    smoothing_radius,
+    star_errors,
+    subtract_static,
+)
 
 _SCATTER_SIGNIFICANCE = 3.0
 _WORST_STAR_ERROR = 0.3
@@ -47,6 +54,10 @@ class NoiseModel:
     def design(self) -> NDArray:
         return seeing_design(self.stack.psf, self.response.astype(float))
 
+    @cached_property
+    def star_errors(self) -> NDArray:
+        return star_errors(self.stack.psf_norm, self.response)
+
     @property
     def halo(self) -> int:
         """Nearer than this to a window's edge, results depend on the window."""
@@ -67,7 +78,14 @@ class Window:
 def remove_static(model: NoiseModel, exposures: NDArray, image: NDArray, weight: NDArray) -> StaticSky:
     if model.stack.differenced:
         return StaticSky(*np.zeros((2, *image.shape[1:]), np.float32))
-    return subtract_static(image, weight, model.gain[exposures], model.design[exposures], model.stack.fwhm)
+    return subtract_static(
+        image,
+        weight,
+        model.gain[exposures],
+        model.design[exposures],
+        model.star_errors[exposures],
+        model.stack.fwhm,
+    )
 
 
 def filter_window(
