@@ -19,13 +19,9 @@ def test_each_listed_mover_is_accepted_once(lowell):
     found = accepted(xstack.search(lowell, xstack.Linear(rate=RATE)))
     for truth in Table.read(DATA / "lowell_5945" / "movers.csv"):
         hours = (truth["mjd_utc"] - found["mjd_utc"]) * 24
-        miss = np.hypot(
-            found["x"] + found["vx"] * hours - truth["x"], found["y"] + found["vy"] * hours - truth["y"]
-        )
+        miss = np.hypot(found["x"] + found["vx"] * hours - truth["x"], found["y"] + found["vy"] * hours - truth["y"])
         [row] = np.flatnonzero(miss < 10)
-        assert (
-            miss[row] < 1 and np.hypot(found["vx"][row] - truth["vx"], found["vy"][row] - truth["vy"]) < 0.4
-        )
+        assert miss[row] < 1 and np.hypot(found["vx"][row] - truth["vx"], found["vy"][row] - truth["vy"]) < 0.4
     angles = np.degrees(np.arctan2(found["rate_ra"], found["rate_dec"])) % 360
     assert ((angles > 90) & (angles < 200)).all()
 

@@ -43,11 +43,7 @@ def test_tiled_equals_untiled(awkward):
 
 def test_blocks_of_the_bank_equal_one_block(tmp_path):
     night = Night(shape=(400, 400), exposures=60, seed=8)
-    movers = [
-        mover(night, 200, 200, 70, 30, 500),
-        mover(night, 90, 310, -40, 65, 13),
-        mover(night, 420, 90, 60, 0, 25),
-    ]
+    movers = [mover(night, 200, 200, 70, 30, 500), mover(night, 90, 310, -40, 65, 13), mover(night, 420, 90, 60, 0, 25)]
     cube = xstack.ingest(write(night, tmp_path / "frames", movers), tmp_path / "cube", differenced=True)
     whole, split = (xstack.search(cube, pixels(0, 85), memory=size, workers=1) for size in ("4GB", "16MB"))
     assert whole.meta["plan"]["screen_tasks"] == 1 and split.meta["plan"]["screen_tasks"] > 20
@@ -70,14 +66,10 @@ def test_a_cluster_gives_what_threads_give(awkward):
 
 def test_a_cube_is_searched_as_it_now_is(awkward, tmp_path):
     cube, before = awkward.cube, accepted(awkward.table)
-    assert_same_objects(
-        xstack.search(cube.isel(exposure=slice(None, None, -1)), awkward.motion), awkward.table, 1e-6
-    )
+    assert_same_objects(xstack.search(cube.isel(exposure=slice(None, None, -1)), awkward.motion), awkward.table, 1e-6)
     plain = xr.open_zarr(awkward.folder / "cube.zarr", consolidated=False)
     assert_same_objects(xstack.search(plain, awkward.motion), awkward.table, 1e-6)
-    doubled = accepted(
-        xstack.search(cube.assign(image=cube.image.copy(data=2 * cube.image.data)), awkward.motion)
-    )
+    doubled = accepted(xstack.search(cube.assign(image=cube.image.copy(data=2 * cube.image.data)), awkward.motion))
     assert doubled["flux"][0] == pytest.approx(2 * before["flux"][0], rel=0.01)
     cropped = accepted(xstack.search(cube.sel(x=slice(190, 310), y=slice(90, 210)), awkward.motion))
     assert [cropped["x"][0], cropped["y"][0]] == pytest.approx([before["x"][1], before["y"][1]], abs=0.05)
@@ -115,10 +107,7 @@ def test_an_interrupted_search_resumes_and_refuses_other_settings(plain, tmp_pat
     assert_same_objects(resumed, xstack.search(plain.frames, plain.motion, differenced=True), 1e-9)
     with pytest.raises(xstack.InputError, match="--overwrite"):
         xstack.search(plain.frames, plain.motion, **options)
-    assert xstack.search(plain.frames, pixels(2, 9), overwrite=True, **options).meta["settings"]["rate"] == [
-        2,
-        9,
-    ]
+    assert xstack.search(plain.frames, pixels(2, 9), overwrite=True, **options).meta["settings"]["rate"] == [2, 9]
 
 
 @pytest.mark.parametrize("index", [0, 7])
@@ -176,9 +165,7 @@ def test_without_a_wcs_stars_register_the_frames(tmp_path):
 def test_unusual_nights_give_the_right_flux(tmp_path, changes, velocity):
     night = Night(**{"shape": (96, 96), "exposures": 20, "sky": 1e5, **changes})
     truth = mover(night, night.shape[1] / 2, night.shape[0] / 2, *velocity, 40)
-    table = xstack.search(
-        write(night, tmp_path, [truth]), pixels(1, 1.3 * np.hypot(*velocity)), differenced=True
-    )
+    table = xstack.search(write(night, tmp_path, [truth]), pixels(1, 1.3 * np.hypot(*velocity)), differenced=True)
     assert list(night.match([truth], table)) == [0] and table["accepted"].sum() == 1
     assert table["flux"][0] == pytest.approx(truth.flux, abs=3 * table["flux_err"][0])
 

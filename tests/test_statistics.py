@@ -25,9 +25,7 @@ def recover(night, folder, lengths_fwhm, snr_range):
         if apart.min(initial=np.inf) > 2 * night.fwhm:
             movers.append(mover(night, x, y, v.real, v.imag, random.uniform(*snr_range)))
     motion = pixels(*np.array(lengths_fwhm) * night.fwhm / night.span_h)
-    table = xstack.search(
-        write(night, folder, movers), motion, threshold=THRESHOLD, differenced=not len(stars)
-    )
+    table = xstack.search(write(night, folder, movers), motion, threshold=THRESHOLD, differenced=not len(stars))
     rows, found = night.match(movers, table[table["accepted"]]), accepted(table)
     hours = (found["mjd_utc"][0] - night.middle_mjd) * 24
     truth = np.array([(m.x + m.vx * hours, m.y + m.vy * hours, m.vx, m.vy, m.flux) for m in movers])
@@ -38,26 +36,15 @@ def recover(night, folder, lengths_fwhm, snr_range):
 @pytest.mark.parametrize("nights", [2, pytest.param(20, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("night", "lengths", "allowed"),
-    [
-        (DIFFERENCED, (5, 15), 0.05),
-        (STARRY, (5, 15), 0.15),
-        pytest.param(STARRY, (5, 6), 0.15, marks=pytest.mark.slow),
-    ],
+    [(DIFFERENCED, (5, 15), 0.05), (STARRY, (5, 15), 0.15), pytest.param(STARRY, (5, 6), 0.15, marks=pytest.mark.slow)],
     ids=["differenced", "stars", "stars, shortest tracks"],
 )
 def test_depth_is_near_the_ideal_matched_filter(tmp_path, night, lengths, allowed, nights):
-    runs = [
-        recover(replace(night, seed=seed), tmp_path / str(seed), lengths, (5.5, 10.5))
-        for seed in range(nights)
-    ]
+    runs = [recover(replace(night, seed=seed), tmp_path / str(seed), lengths, (5.5, 10.5)) for seed in range(nights)]
     snr, found = (np.concatenate([run[k] for run in runs]) for k in range(2))
-    fit = optimize.minimize(
-        lambda p: -stats.norm.logcdf((2 * found - 1) * (snr - p[0]) / p[1]).sum(), [THRESHOLD, 1]
-    )
+    fit = optimize.minimize(lambda p: -stats.norm.logcdf((2 * found - 1) * (snr - p[0]) / p[1]).sum(), [THRESHOLD, 1])
     loss = 2.5 * np.log10(fit.x[0] / THRESHOLD)
-    print(
-        f"\nloss {loss:+.3f} +- {1.086 * fit.hess_inv[0, 0] ** 0.5 / fit.x[0]:.3f} mag, from {len(snr)} movers"
-    )
+    print(f"\nloss {loss:+.3f} +- {1.086 * fit.hess_inv[0, 0] ** 0.5 / fit.x[0]:.3f} mag, from {len(snr)} movers")
     assert loss < allowed
 
 
@@ -72,16 +59,12 @@ def test_errors_are_near_the_bound_and_honest(tmp_path, night, nights):
         errors = np.column_stack([rows[name] for name in ("x", "y", "vx", "vy", "flux")]) - truth
         quoted = np.column_stack([rows[f"{name}_err"] for name in ("x", "y", "vx", "vy", "flux")])
         dy, dx = np.mgrid[-15:16, -15:16]
-        slopes = [
-            (night.psf(i, dx + 0.01, dy) - night.psf(i, dx - 0.01, dy)) / 0.02 for i in range(night.exposures)
-        ]
+        slopes = [(night.psf(i, dx + 0.01, dy) - night.psf(i, dx - 0.01, dy)) / 0.02 for i in range(night.exposures)]
         information = np.sum(night.transparency**2 * (np.array(slopes) ** 2).sum(axis=(1, 2)) / night.sky)
         ratios.append(errors[:, :2] * (snr[found] / night.snr_per_count * np.sqrt(information))[:, None])
         pulls.append(errors / quoted)
     ratio, pulls = np.sqrt(np.mean(np.concatenate(ratios) ** 2)), np.concatenate(pulls)
-    print(
-        f"\nposition error {ratio:.2f} of the bound; pulls {pulls.std(axis=0).round(2)}, from {len(pulls)} movers"
-    )
+    print(f"\nposition error {ratio:.2f} of the bound; pulls {pulls.std(axis=0).round(2)}, from {len(pulls)} movers")
     assert ratio < 1.2
     assert np.abs(pulls.std(axis=0) - 1).max() < 0.15 and np.abs(pulls[:, :4].mean(axis=0)).max() < 0.25
 
@@ -93,9 +76,7 @@ SMALL = Night(shape=(128, 160), exposures=20, seeing_change=0.1, cloud_mag=0.3, 
 @pytest.mark.parametrize("stars", [0, 2000], ids=["differenced", "stars"])
 def test_noise_alone_rarely_gives_a_candidate(tmp_path, stars):
     nights = (replace(SMALL, seed=seed, stars_per_mpx=stars) for seed in range(200))
-    tables = (
-        xstack.search(write(n, tmp_path / str(n.seed)), pixels(2, 10), differenced=not stars) for n in nights
-    )
+    tables = (xstack.search(write(n, tmp_path / str(n.seed)), pixels(2, 10), differenced=not stars) for n in nights)
     alarms = sum(table["accepted"].any() for table in tables)
     print(f"\n{alarms} of 200 nights had a false alarm")
     assert stats.binomtest(int(alarms), 200, 0.01, alternative="greater").pvalue > 0.05

@@ -43,9 +43,7 @@ def _resolve(source: Source, reading: Reading) -> xr.Dataset | list[Path]:
     validate(source)
     for name in ("fwhm", "table", "time_key", "hdu", "site"):
         if getattr(reading, name) not in (None, source.attrs.get("made_from", {}).get(name)):
-            raise InputError(
-                f"--{name.replace('_', '-')} applies when FITS files are read. Ingest them again with it."
-            )
+            raise InputError(f"--{name.replace('_', '-')} applies when FITS files are read. Ingest them again with it.")
     return source
 
 
@@ -123,18 +121,11 @@ def plan(source: Source, motion: Linear, **options: Any) -> dict[str, Any]:
     _require_motion(motion)
     found = _resolve(source, reading)
     with open_runner(resources) as runner, _temporary_folder() as folder:
-        return _plan(_cube_in(folder, found, reading, runner, False), motion, reading, detection, runner)[
-            1
-        ].summary
+        return _plan(_cube_in(folder, found, reading, runner, False), motion, reading, detection, runner)[1].summary
 
 
 def search(
-    source: Source,
-    motion: Linear,
-    *,
-    output: str | Path | None = None,
-    overwrite: bool = False,
-    **options: Any,
+    source: Source, motion: Linear, *, output: str | Path | None = None, overwrite: bool = False, **options: Any
 ) -> QTable:
     """Find the sources that move as `motion` allows, in a cube or FITS files. The strongest come first.
 
@@ -148,21 +139,15 @@ def search(
     with ExitStack() as scope:
         folder = scope.enter_context(_temporary_folder()) if output is None else _local(output)
         if (folder / "candidates.ecsv").exists() and not overwrite and not (folder / "unfinished").exists():
-            raise InputError(
-                f"{folder} already holds a result. Replace it with --overwrite, or choose another."
-            )
+            raise InputError(f"{folder} already holds a result. Replace it with --overwrite, or choose another.")
         runner = scope.enter_context(open_runner(resources))
-        inputs = (
-            signature(found, reading) if isinstance(found, list) else {"cube": output and tokenize(found)}
-        )
+        inputs = signature(found, reading) if isinstance(found, list) else {"cube": output and tokenize(found)}
         job = {**settings, **inputs, "xstack version": __version__}
         work = scope.enter_context(workspace(folder / "unfinished", job, overwrite=overwrite))
         cube = _cube_in(folder, found, reading, runner, overwrite)
         stack, chosen = _plan(cube, motion, reading, detection, runner)
         zero_point = cube.attrs.get("zero_point") if reading.zero_point is None else reading.zero_point
-        table = make_table(
-            find_tracks(stack, chosen, runner, work), stack, cube.attrs.get("wcs", ""), zero_point
-        )
+        table = make_table(find_tracks(stack, chosen, runner, work), stack, cube.attrs.get("wcs", ""), zero_point)
         table.meta.update(_provenance(cube, stack, chosen, runner), settings=settings, zero_point=zero_point)
         if output is not None:
             write_table(table, folder)
@@ -182,9 +167,7 @@ def _provenance(cube: xr.Dataset, stack: Stack, chosen: Plan, runner: Runner) ->
             {"file": str(file), "xxh3_128": str(checksum)}
             for file, checksum in zip(listed.file.values, listed.checksum.values, strict=True)
         ],
-        "set_aside": {
-            row["file"]: row["notes"][0] for row in cube.attrs.get("exposures", []) if not row["usable"]
-        },
+        "set_aside": {row["file"]: row["notes"][0] for row in cube.attrs.get("exposures", []) if not row["usable"]},
         "tasks_run": runner.tasks_run,
         "tasks_reused": runner.tasks_reused,
         "scheduler": runner.scheduler,

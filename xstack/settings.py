@@ -21,9 +21,7 @@ def _require_between(settings: object, name: str, low: float, high: float) -> No
     if value is None:
         return
     if not (isinstance(value, Real) and low <= float(value) <= high):
-        raise InputError(
-            f"--{name.replace('_', '-')} must be a number from {low:g} to {high:g}, not {value}."
-        )
+        raise InputError(f"--{name.replace('_', '-')} must be a number from {low:g} to {high:g}, not {value}.")
     object.__setattr__(settings, name, float(value))
 
 
@@ -77,14 +75,10 @@ class Resources:
     progress: bool = _option(True, bool, "", "show progress bars on a terminal")
 
     def __post_init__(self) -> None:
-        if self.workers is not None and not (
-            isinstance(self.workers, Integral) and 1 <= self.workers <= 4096
-        ):
+        if self.workers is not None and not (isinstance(self.workers, Integral) and 1 <= self.workers <= 4096):
             raise InputError(f"--workers must be a whole number from 1 to 4096, not {self.workers}.")
         if self.device not in ("auto", "cpu"):
-            raise InputError(
-                f"--device {self.device} is not available: xstack runs on CPUs. Use auto or cpu."
-            )
+            raise InputError(f"--device {self.device} is not available: xstack runs on CPUs. Use auto or cpu.")
         if self.memory_bytes < 16e6:
             raise InputError(f"--memory {self.memory} is too small: give at least 16MB, with its unit.")
 

@@ -16,6 +16,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.misc import unliteral
 from numba.extending import intrinsic, models, overload, register_model
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -93,13 +94,11 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
 @intrinsic(prefer_literal=True)
 def splat(_: Any, value: Any, lanes: Any) -> Any:
     """One value in every lane."""
-    vector = Vector(types.unliteral(value), lanes.literal_value)
+    vector = Vector(unliteral(value), lanes.literal_value)
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         empty = ir.Constant(context.get_value_type(vector), ir.Undefined)
-        return _shuffle(
-            builder, builder.insert_element(empty, args[0], ir.IntType(32)(0)), [0] * vector.lanes
-        )
+        return _shuffle(builder, builder.insert_element(empty, args[0], ir.IntType(32)(0)), [0] * vector.lanes)
 
     return vector(vector.dtype, lanes), build
 

@@ -63,9 +63,7 @@ def search_tile(shared: tuple[Context, Buffers], task: ScreenTask) -> Arrays:
     for _ in range(_MOST_SCREENS):  # More than once only if bright movers crowd out the faint survivors.
         survivors, complete = screen(cutouts, model.point_response, templates, lattice, task.tile, buffers)
         chosen = survivors[:, 2]
-        seeds = np.column_stack(
-            [survivors[:, :2], velocity[chosen], ((level - _RESCORE_MARGIN) * scale)[chosen]]
-        )
+        seeds = np.column_stack([survivors[:, :2], velocity[chosen], ((level - _RESCORE_MARGIN) * scale)[chosen]])
         found.append(follow(cutouts, context.night, seeds, lattice.keep))
         if complete:
             return {"tracks": np.concatenate(found)}
@@ -80,9 +78,7 @@ def search_tile(shared: tuple[Context, Buffers], task: ScreenTask) -> Arrays:
 def refine_tracks(context: Context, task: RefineTask) -> Arrays:
     voxels = min(context.memory_bytes / 20, 1e7)
     return {
-        "tracks": refine(
-            context.images, context.night, task.tracks, task.shadows, context.design.threshold, voxels
-        )
+        "tracks": refine(context.images, context.night, task.tracks, task.shadows, context.design.threshold, voxels)
     }
 
 
@@ -95,9 +91,7 @@ def _refine_tasks(tracks: NDArray, shadows: NDArray, workers: int) -> list[Refin
     count = max(-(-len(order) // _TRACKS_PER_TASK), min(workers, len(order)))
     return [
         RefineTask(
-            xxhash.xxh3_128_hexdigest(tracks[part].tobytes() + shadows[part].tobytes()),
-            tracks[part],
-            shadows[part],
+            xxhash.xxh3_128_hexdigest(tracks[part].tobytes() + shadows[part].tobytes()), tracks[part], shadows[part]
         )
         for part in (np.array_split(order, count) if count else [])
     ]
@@ -139,8 +133,6 @@ def find_tracks(stack: Stack, plan: Plan, runner: Runner, work: Path) -> NDArray
     tracks = _refine_all(followed, context, runner, work)
     if len(tracks):
         sector = design.bank.velocities.sector
-        outside = sector.distance(
-            tracks["state"][:, 2:], sector.matrices(tracks["state"][:, :2] + stack.origin)
-        )
+        outside = sector.distance(tracks["state"][:, 2:], sector.matrices(tracks["state"][:, :2] + stack.origin))
         tracks["flags"][outside > design.metric.margin] |= Flag.OUTSIDE_BANK
     return tracks

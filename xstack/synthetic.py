@@ -98,9 +98,7 @@ class Night:
         wcs = WCS(naxis=2)
         wcs.wcs.ctype, wcs.wcs.crval = ["RA---TAN", "DEC--TAN"], self.centre
         wcs.wcs.crpix = (np.array(self.shape[::-1]) + 1) / 2 + self.dither_px * np.array([dx, dy])
-        wcs.wcs.cd = (
-            ARCSEC_PER_PX / 3600 * np.array([[cos, -sin], [sin, cos]]) * [1 if self.mirrored else -1, 1]
-        )
+        wcs.wcs.cd = ARCSEC_PER_PX / 3600 * np.array([[cos, -sin], [sin, cos]]) * [1 if self.mirrored else -1, 1]
         return wcs
 
     @cached_property
@@ -132,9 +130,7 @@ class Night:
             parts = int(4 * np.hypot(mover.vx, mover.vy) * self.exposure_s / 3600 / self.fwhm) + 1
             hours = self.hours[index] + ((np.arange(parts) + 0.5) / parts - 0.5) * self.exposure_s / 3600
             flux = mover.flux * 10 ** (0.2 * mover.variation_mag * np.sin(2 * np.pi * hours / mover.period_h))
-            rows.append(
-                np.column_stack([mover.x + mover.vx * hours, mover.y + mover.vy * hours, flux / parts])
-            )
+            rows.append(np.column_stack([mover.x + mover.vx * hours, mover.y + mover.vy * hours, flux / parts]))
         sources = np.concatenate(rows)
         if len(sources):
             sources[:, :2] = self.wcs(index).wcs_world2pix(self.wcs(0).wcs_pix2world(sources[:, :2], 0), 0)
@@ -148,12 +144,8 @@ class Night:
         inside = (rows >= 0) & (rows < self.shape[0]) & (columns >= 0) & (columns < self.shape[1])
         values = (flux * self.transparency[index] * self.psf(index, columns - x, rows - y))[inside]
         pixels = (rows * self.shape[1] + columns)[inside]
-        light = (
-            np.bincount(pixels, values, self.shape[0] * self.shape[1]).astype(np.float32).reshape(self.shape)
-        )
-        noise = self._random(6, index).standard_normal(self.shape, np.float32) * np.sqrt(
-            light + np.float32(self.sky)
-        )
+        light = np.bincount(pixels, values, self.shape[0] * self.shape[1]).astype(np.float32).reshape(self.shape)
+        noise = self._random(6, index).standard_normal(self.shape, np.float32) * np.sqrt(light + np.float32(self.sky))
         return light + noise + np.float32(self.sky if self.stars_per_mpx else 0)
 
     def frames(self, movers: list[Mover]) -> Iterator[fits.PrimaryHDU]:

@@ -15,9 +15,7 @@ BLANK = Night(shape=(128, 128), exposures=36, seed=7)
 
 
 def search(night, folder, movers=(), edit=lambda *_: None, rates=(2, 15)):
-    return xstack.search(
-        write(night, folder, movers, edit), pixels(*rates), differenced=not night.stars_per_mpx
-    )
+    return xstack.search(write(night, folder, movers, edit), pixels(*rates), differenced=not night.stars_per_mpx)
 
 
 def blob(night, index, x, y, snr):
@@ -55,10 +53,7 @@ def test_a_mover_that_varies_by_a_magnitude_is_accepted(tmp_path, period_h, snr)
 def test_movers_that_pass_over_the_brightest_stars_are_accepted(tmp_path):
     inner = NIGHT.stars[(np.abs(NIGHT.stars[:, :2] - 100) < 80).all(axis=1)]
     stars = inner[np.argsort(-inner[:, 2])[:4]]
-    movers = [
-        mover(NIGHT, x - 9 * t, y - 6 * t, 9, 6, 20)
-        for (x, y, _), t in zip(stars, (0, 1, -1, 0.5), strict=True)
-    ]
+    movers = [mover(NIGHT, x - 9 * t, y - 6 * t, 9, 6, 20) for (x, y, _), t in zip(stars, (0, 1, -1, 0.5), strict=True)]
     table = search(NIGHT, tmp_path, movers)
     assert (NIGHT.match(movers, table) >= 0).all() and table["accepted"].sum() == 4
 
@@ -118,9 +113,7 @@ def test_a_blemish_that_drifts_with_the_detector_is_flagged(tmp_path):
 
 def test_a_moving_ridge_is_flagged(tmp_path):
     def edit(index, hdu):
-        hdu.data += 14 * np.exp(
-            -0.5 * ((np.arange(128) - 60 - 6 * BLANK.hours[index]) / 1.5) ** 2, dtype=np.float32
-        )
+        hdu.data += 14 * np.exp(-0.5 * ((np.arange(128) - 60 - 6 * BLANK.hours[index]) / 1.5) ** 2, dtype=np.float32)
 
     table = search(BLANK, tmp_path, edit=edit)
     assert not table["accepted"].any() and any("extended" in flags for flags in table["flags"])

@@ -24,9 +24,7 @@ def test_ingest_info_plan_and_search(plain, tmp_path, capsys):
     assert main(["search", cube, *SEARCH, str(run), "--plan"]) == 0
     assert "Threshold" in capsys.readouterr().out and not run.exists()
     assert main(["search", cube, *SEARCH, str(run), "--angle", "-150:-90"]) == 0
-    assert (
-        "1 accepted" in capsys.readouterr().out and Table.read(run / "candidates.ecsv")["accepted"].sum() == 1
-    )
+    assert "1 accepted" in capsys.readouterr().out and Table.read(run / "candidates.ecsv")["accepted"].sum() == 1
 
 
 def test_the_demo_finds_what_no_frame_shows(tmp_path, capsys):
@@ -87,7 +85,5 @@ def test_bad_files_get_one_message(plain, tmp_path, capsys):
 
 @pytest.mark.parametrize("degrees", [0.1, 3, 14])
 def test_frames_of_different_sky_get_one_message(plain, tmp_path, capsys, degrees):
-    frames = write(
-        plain.night, tmp_path / "frames", edit=lambda i, hdu: hdu.header.set("CRVAL1", degrees * i)
-    )
+    frames = write(plain.night, tmp_path / "frames", edit=lambda i, hdu: hdu.header.set("CRVAL1", degrees * i))
     assert_refused(capsys, [frames, *SEARCH, tmp_path], "sky", tmp_path)

@@ -41,9 +41,7 @@ def test_the_time_key_wins_and_a_bare_date_is_no_time():
 
 
 def test_distortion_survives_the_trip_through_text():
-    header = fits.Header(
-        {"CTYPE1": "RA---TAN-SIP", "CTYPE2": "DEC--TAN-SIP", "CRVAL1": 359.99, "CRVAL2": -80.0}
-    )
+    header = fits.Header({"CTYPE1": "RA---TAN-SIP", "CTYPE2": "DEC--TAN-SIP", "CRVAL1": 359.99, "CRVAL2": -80.0})
     header.update(CRPIX1=500.0, CRPIX2=400.0, CD1_1=1e-4, CD1_2=2e-5, CD2_1=-2e-5, CD2_2=1e-4)
     header.update(A_ORDER=2, B_ORDER=2, A_2_0=2e-5, B_1_1=-3e-5)
     xy, sky = np.random.default_rng(0).uniform(0, 1000, (50, 2)), Sky(wcs_text(header))
@@ -58,8 +56,6 @@ def test_real_headers_give_the_known_centres_and_times():
         row = found[truth["file"]]
         assert row["has_wcs"] == (truth["has_wcs"] == "true"), truth["file"]
         if row["has_wcs"]:
-            assert [row["ra"], row["dec"]] == pytest.approx([truth["ra"], truth["dec"]], abs=1e-4), truth[
-                "file"
-            ]
+            assert [row["ra"], row["dec"]] == pytest.approx([truth["ra"], truth["dec"]], abs=1e-4), truth["file"]
         if truth["mjd_utc"]:
             assert row["mjd_utc"] == pytest.approx(truth["mjd_utc"], abs=2 / 86400), truth["file"]

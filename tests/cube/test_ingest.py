@@ -59,9 +59,7 @@ def test_variance_mask_and_psf_planes_are_used(plain, tmp_path):
         hdus["MASK"].header.update({"MP_BAD": 0, "HIERARCH MP_DETECTED": 5})
         return hdus
 
-    cube = xstack.ingest(
-        write(plain.night, tmp_path / "frames", edit=edit), tmp_path / "cube", differenced=True
-    )
+    cube = xstack.ingest(write(plain.night, tmp_path / "frames", edit=edit), tmp_path / "cube", differenced=True)
     weight, psf = cube.weight.values[0], cube.psf.values[0]
     assert (weight[5, 50], weight[6, 50], weight[6, 10]) == (0, 1, 0.25)
     assert psf[len(psf) // 2].sum() / psf[:, len(psf) // 2].sum() == pytest.approx(1.2, rel=0.01)
@@ -96,11 +94,7 @@ def test_a_table_gives_widths_and_zero_points_however_it_is_saved(plain, tmp_pat
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [
-        ("file,fwhm\n{0},2\n", "no row for"),
-        ("file,fwhm\n{0},wide\n", "line 2"),
-        ("file,fwhm_arcsec,zp\n", "pixels"),
-    ],
+    [("file,fwhm\n{0},2\n", "no row for"), ("file,fwhm\n{0},wide\n", "line 2"), ("file,fwhm_arcsec,zp\n", "pixels")],
 )
 def test_a_bad_table_is_explained(plain, tmp_path, text, message):
     (tmp_path / "table.csv").write_text(text.format(name_of(0)))

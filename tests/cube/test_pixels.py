@@ -56,9 +56,7 @@ def test_background_and_noise_follow_gradients_and_ignore_gaps():
 @given(seed=st.integers(0, 2**32), depth=st.integers(1, 4))
 def test_windows_equal_what_zarr_reads(tmp_path_factory, seed, depth):
     random, folder = np.random.default_rng(seed), tmp_path_factory.mktemp("array")
-    array = zarr.create_array(
-        folder, shape=(8, 40, 39), chunks=(depth, 10, 13), dtype="uint16", compressors=None
-    )
+    array = zarr.create_array(folder, shape=(8, 40, 39), chunks=(depth, 10, 13), dtype="uint16", compressors=None)
     array[:, 10:] = random.integers(1, 999, (8, 30, 39))
     layers, corners = random.permutation(8)[:5], random.integers(-30, 50, (3, 5, 2))
     windows = ChunkFiles(folder, (depth, 10, 13), "uint16").read(layers, corners, (17, 28))

@@ -45,6 +45,4 @@ def test_every_asked_track_has_one_task_and_a_template_nearby(awkward, angle):
 
 def test_the_plan_predicts_the_ideal_depth(awkward):
     summary = xstack.plan(awkward.cube, awkward.motion)
-    assert summary["limiting_flux"] * awkward.night.snr_per_count == pytest.approx(
-        summary["threshold"], rel=0.08
-    )
+    assert summary["limiting_flux"] * awkward.night.snr_per_count == pytest.approx(summary["threshold"], rel=0.08)

@@ -14,9 +14,7 @@ from xstack.engine.screen import prepare_templates, screen
 
 def gather(image, y, x):
     inside = (y >= 0) & (y < image.shape[0]) & (x >= 0) & (x < image.shape[1])
-    return np.where(inside, image[y.clip(0, image.shape[0] - 1), x.clip(0, image.shape[1] - 1)], 0).astype(
-        float
-    )
+    return np.where(inside, image[y.clip(0, image.shape[0] - 1), x.clip(0, image.shape[1] - 1)], 0).astype(float)
 
 
 def as_planes(images, phases, bits):
@@ -53,14 +51,9 @@ def test_kernel_equals_numpy_exactly(seed, phases, count, bits, columns):
     )
     factors, floor = random.uniform(0.2, 1.2, 4).astype(np.float32), 300
     work = (np.empty(2_000_000, np.int8), 320, np.empty(200_000, np.int16), 192)
-    found, planes = (
-        np.empty((20000, 4), np.int32),
-        (as_planes(signal, phases, bits), as_planes(information, 1, 0)),
-    )
+    found, planes = (np.empty((20000, 4), np.int32), (as_planes(signal, phases, bits), as_planes(information, 1, 0)))
     area = (top, rows, left, columns)
-    found = found[
-        : cpu.screen_area(*planes, a_paths, b_paths, segments, cells, factors, floor, area, work, found)
-    ]
+    found = found[: cpu.screen_area(*planes, a_paths, b_paths, segments, cells, factors, floor, area, work, found)]
 
     expected, (y, x) = set(), np.mgrid[top : top + rows, left : left + 256]
     for m, cell in enumerate([0, 0, 0, 1]):

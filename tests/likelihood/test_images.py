@@ -52,9 +52,7 @@ def test_chunks_do_not_show(awkward, monkeypatch):
 
 @pytest.mark.parametrize("blur", [0, 0.8], ids=["white", "already resampled"])
 def test_blank_sky_has_unit_variance_and_stars_are_gone(tmp_path, blur):
-    night = Night(
-        exposures=20, seeing_change=0.2, cloud_mag=0.8, dither_px=4, stars_per_mpx=1500, moffat_beta=3.0
-    )
+    night = Night(exposures=20, seeing_change=0.2, cloud_mag=0.8, dither_px=4, stars_per_mpx=1500, moffat_beta=3.0)
 
     def edit(_, hdu):
         hdu.data = ndimage.gaussian_filter(hdu.data, blur)
@@ -67,9 +65,7 @@ def test_blank_sky_has_unit_variance_and_stars_are_gone(tmp_path, blur):
 
 
 def test_packing_keeps_snr_to_a_step():
-    snr = np.concatenate([np.linspace(-6, 6, 999), np.geomspace(6, 1200, 999), [-50, 1e9]]).astype(
-        np.float32
-    )[None]
+    snr = np.concatenate([np.linspace(-6, 6, 999), np.geomspace(6, 1200, 999), [-50, 1e9]]).astype(np.float32)[None]
     out = np.empty(snr.shape, np.uint16)
     pack(snr, np.full(snr.shape, 4096, np.uint16), np.ones(snr.shape, np.float32), 0, out)
     back = SNR_OF_CODE[out[0] & 255]

@@ -24,9 +24,7 @@ def test_any_angular_rate_is_understood():
     assert xstack.Linear(rate=[0.1, 0.2] * u.deg / u.day).describe()["rate"] == pytest.approx([15, 30])
 
 
-@pytest.mark.parametrize(
-    "rate", [[2, 25], [2, 25] * u.km / u.s, 5 * u.pix / u.h, [-1, 2] * u.pix / u.h, "2:25"]
-)
+@pytest.mark.parametrize("rate", [[2, 25], [2, 25] * u.km / u.s, 5 * u.pix / u.h, [-1, 2] * u.pix / u.h, "2:25"])
 def test_a_rate_must_be_two_speeds_with_a_unit(rate):
     with pytest.raises(xstack.InputError, match="rate"):
         xstack.Linear(rate=rate)

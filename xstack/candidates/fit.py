@@ -25,10 +25,7 @@ _CONVERGED = 2e-3  # the squared length of a step, in sigmas
 def _trail(psf: NDArray, shifts: NDArray, shares: NDArray, border: int, taps: NDArray) -> NDArray:
     """Average each PSF over `shifts` (exposure, point, (x, y)), dropping a `border`."""
     side = psf.shape[1] - 2 * border
-    out, part = (
-        np.zeros((len(psf), side, side), np.float32),
-        np.empty((side, (side + 7) // 8 * 8), np.float32),
-    )
+    out, part = (np.zeros((len(psf), side, side), np.float32), np.empty((side, (side + 7) // 8 * 8), np.float32))
     for i in range(len(psf)):
         for k in range(len(shares)):
             column, x_phase = split_position(border - shifts[i, k, 0])
@@ -57,10 +54,7 @@ def _render(psf: NDArray, where: NDArray, taps: NDArray, slopes: NDArray, out: N
     """Fill `out` (3, exposure, y, x) with a source at `where` on each stamp, and its change with x and y."""
     middle = psf.shape[1] // 2
     for i in range(len(psf)):
-        (column, x_phase), (row, y_phase) = (
-            split_position(middle - where[i, 0]),
-            split_position(middle - where[i, 1]),
-        )
+        (column, x_phase), (row, y_phase) = (split_position(middle - where[i, 0]), split_position(middle - where[i, 1]))
         interpolate(psf[i], row, column, taps[y_phase], taps[x_phase], out[0, i])
         if len(out) > 1:
             interpolate(psf[i], row, column, taps[y_phase], slopes[x_phase], out[1, i])
@@ -90,13 +84,7 @@ def _products(basis: NDArray, data: NDArray, weight: NDArray) -> NDArray:
 
 @kernel
 def _taken_by_sky(
-    basis: NDArray,
-    mover: NDArray,
-    weight: NDArray,
-    design: NDArray,
-    hours: NDArray,
-    pixel: NDArray,
-    variance: NDArray,
+    basis: NDArray, mover: NDArray, weight: NDArray, design: NDArray, hours: NDArray, pixel: NDArray, variance: NDArray
 ) -> NDArray:
     """The products of the five derivatives, and the mover, that the static sky's terms account for.
 
@@ -159,9 +147,7 @@ class Solution:
 class TrackFit:
     """The likelihood of one track's stamps, which were cut with `mover` kept out of the static sky."""
 
-    def __init__(
-        self, model: NoiseModel, geometry: Geometry, stamps: Stamps, psf: NDArray, mover: NDArray
-    ) -> None:
+    def __init__(self, model: NoiseModel, geometry: Geometry, stamps: Stamps, psf: NDArray, mover: NDArray) -> None:
         self._model, self._geometry, self._stamps, self._psf = model, geometry, stamps, psf
         self._mover, self._hours = mover, model.stack.hours
         if stamps.inverse_precision is not None:
@@ -170,18 +156,14 @@ class TrackFit:
             sky = np.full((2, self._pixel.max() + 1), np.inf)
             for values, out in zip((stamps.inverse_precision, stamps.starlight), sky, strict=True):
                 np.minimum.at(
-                    out,
-                    self._pixel.ravel(),
-                    np.where(stamps.weight > 0, values, np.inf).ravel().astype(float),
+                    out, self._pixel.ravel(), np.where(stamps.weight > 0, values, np.inf).ravel().astype(float)
                 )
             sky[np.isinf(sky)] = 0
             self._variance = term_variances(model.design, *sky)
 
     def within_stamps(self, state: NDArray, reach: float) -> bool:
         middle = np.array(self._geometry.shape[::-1]) // 2
-        return bool(
-            np.abs(offsets_in(self._stamps.corners, state, self._hours) - middle).max() <= reach + 0.5
-        )
+        return bool(np.abs(offsets_in(self._stamps.corners, state, self._hours) - middle).max() <= reach + 0.5)
 
     def evaluate(self, state: NDArray, used: NDArray) -> Solution:
         """The best flux at `state`, from the `used` exposures, and a Gauss-Newton step."""
@@ -200,9 +182,7 @@ class TrackFit:
         # A track that the template swallows whole has nothing left but rounding error.
         information[0, 0] = max(information[0, 0], 0.02 * products[used, 0, 0].sum(), 1e-30)
         flux = score[0] / information[0, 0]
-        step = np.linalg.lstsq(information, score - flux * information[0], rcond=1e-12)[0][1:] / max(
-            flux, 1e-30
-        )
+        step = np.linalg.lstsq(information, score - flux * information[0], rcond=1e-12)[0][1:] / max(flux, 1e-30)
         return Solution(state, flux, flux * np.sqrt(information[0, 0]), information, step, products)
 
     def maximise(self, best: Solution, used: NDArray) -> Solution:

@@ -42,12 +42,7 @@ def _cubic(part: float) -> tuple:
     return (
         (-0.5 * part + square - 0.5 * square * part, 1 - 2.5 * square + 1.5 * square * part)  # noqa: RUF005
         + (0.5 * part + 2 * square - 1.5 * square * part, -0.5 * square + 0.5 * square * part),
-        (
-            -0.5 + 2 * part - 1.5 * square,
-            -5 * part + 4.5 * square,
-            0.5 + 4 * part - 4.5 * square,
-            1.5 * square - part,
-        ),
+        (-0.5 + 2 * part - 1.5 * square, -5 * part + 4.5 * square, 0.5 + 4 * part - 4.5 * square, 1.5 * square - part),
     )
 
 
@@ -67,9 +62,7 @@ def nearest_pair(cutouts: Cutouts, night: Night, track: NDArray, dx: float, dy: 
 
 
 @kernel
-def _measure(
-    cutouts: Cutouts, night: Night, track: NDArray, curve: NDArray, step: NDArray
-) -> tuple[float, float]:
+def _measure(cutouts: Cutouts, night: Night, track: NDArray, curve: NDArray, step: NDArray) -> tuple[float, float]:
     """Interpolate along a track and its trails. Fills in each exposure's (A, B) and a Newton step.
 
     Returns the S/N, and what that step should add to it.
@@ -86,9 +79,7 @@ def _measure(
             x, y = track[0] + track[2] * hour - layout[i, 3], track[1] + track[3] * hour - layout[i, 1]
             if not (1 <= x < pitch - 2 and 1 <= y < layout[i, 2] - 2):
                 continue
-            root = (
-                values[np.uintp(layout[i, 0] + int(y + 0.5) * pitch + int(x + 0.5))] >> 8
-            ) * night.response[i]
+            root = (values[np.uintp(layout[i, 0] + int(y + 0.5) * pitch + int(x + 0.5))] >> 8) * night.response[i]
             (across, x_slope), (down, y_slope) = _cubic(x - int(x)), _cubic(y - int(y))
             corner = layout[i, 0] + (int(y) - 1) * pitch + int(x) - 1
             for j in range(4):
@@ -155,9 +146,7 @@ def _extent(cutouts: Cutouts, night: Night, track: NDArray) -> float:
     while radius < _WIDEST_IN_SIGMA * night.sigma:
         a = b = 0.0
         for k in range(8):
-            ring = nearest_pair(
-                cutouts, night, track, radius * np.cos(k * np.pi / 4), radius * np.sin(k * np.pi / 4)
-            )
+            ring = nearest_pair(cutouts, night, track, radius * np.cos(k * np.pi / 4), radius * np.sin(k * np.pi / 4))
             a, b = a + ring[0] / 8, b + ring[1] / 8
         if a < 2 * np.sqrt(b):
             break
@@ -217,7 +206,8 @@ def track_dtype(exposures: int) -> np.dtype:
 def follow(cutouts: Cutouts, night: Night, seeds: NDArray, keep: float) -> NDArray:
     """The tracks above `keep` that `seeds` lead to: rows of (x, y, vx, vy, least S/N).
 
-    The strongest go first. Each track is erased from `cutouts`, or one bright mover would become every track that crosses it.
+    The strongest go first, and each track is erased from `cutouts`: otherwise one bright mover would become
+    every track that crosses it.
     """
     rows, start, scores = [], 0, _scores(cutouts, night, seeds)
     order = np.argsort(-scores, kind="stable")

@@ -42,9 +42,7 @@ def peel(tracks: NDArray, sound: NDArray, night: Night, floor: float) -> tuple[N
         covered, beside = distance < radius[near, None], distance < outer[near, None]
         shadow, (a, b) = covered[sound[near]].any(axis=0), tracks["curve"][k]
         copy = (covered @ a > 0.8 * a.sum()).any()
-        faded = shadow.any() and tracks["snr"][k] * _pair_snr(a[~shadow], b[~shadow]) < floor * _pair_snr(
-            a, b
-        )
+        faded = shadow.any() and tracks["snr"][k] * _pair_snr(a[~shadow], b[~shadow]) < floor * _pair_snr(a, b)
         if not (copy or faded):
             standing[k], shadows[k] = True, np.where(shadow, COVERED, NEAR * beside[sound[near]].any(axis=0))
     return np.array(list(shadows), int), np.array(list(shadows.values()), np.int8)

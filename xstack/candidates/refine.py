@@ -29,14 +29,7 @@ class Fitted(NamedTuple):
 
 def refined_dtype(exposures: int) -> np.dtype:
     """`snr` leaves out the outlying exposures, and `raw_snr` does not. `error` is that of `state`."""
-    more = [
-        ("raw_snr", "f8"),
-        ("flux", "f8"),
-        ("flux_err", "f8"),
-        ("error", "f8", 4),
-        ("n", "i8"),
-        ("flags", "i8"),
-    ]
+    more = [("raw_snr", "f8"), ("flux", "f8"), ("flux_err", "f8"), ("error", "f8", 4), ("n", "i8"), ("flags", "i8")]
     return np.dtype(track_dtype(exposures).descr + more + [("shadow", "i1", (exposures,))])
 
 
@@ -49,20 +42,12 @@ def _read(images: PackedImages, states: NDArray, voxels: float) -> Iterator[Trac
     while start < len(states):
         geometry, stop = geometries[start], start + 1
         room = voxels / (len(stack) * np.prod(geometry.patch_shape)) - len(layouts[start].windows)
-        while (
-            stop < len(states)
-            and geometries[stop] == geometry
-            and (room := room - len(layouts[stop].windows)) >= 0
-        ):
+        while stop < len(states) and geometries[stop] == geometry and (room := room - len(layouts[stop].windows)) >= 0:
             stop += 1
         windows = [layout.windows for layout in layouts[start:stop]]
-        image, weight = stack.read(
-            np.arange(len(stack)), np.concatenate(windows), geometry.patch_shape, buffers
-        )
+        image, weight = stack.read(np.arange(len(stack)), np.concatenate(windows), geometry.patch_shape, buffers)
         ends = np.cumsum([len(part) for part in windows])[:-1]
-        for layout, *arrays in zip(
-            layouts[start:stop], np.split(image, ends), np.split(weight, ends), strict=True
-        ):
+        for layout, *arrays in zip(layouts[start:stop], np.split(image, ends), np.split(weight, ends), strict=True):
             yield TrackPixels(images, geometry, layout, *arrays)
         start = stop
 
@@ -72,9 +57,7 @@ def _fit(pixels: TrackPixels, state: NDArray, flux: float, free: NDArray) -> Fit
     model, geometry, corners = pixels.images.model, pixels.geometry, pixels.layout.corners
     for _ in range(_MOST_TEMPLATES):
         psf = trailed_psf(model, geometry, state[2:])
-        mover = (
-            np.float32(flux) * render(psf, offsets_in(corners, state, model.stack.hours), geometry.shape)[0]
-        )
+        mover = np.float32(flux) * render(psf, offsets_in(corners, state, model.stack.hours), geometry.shape)[0]
         stamps = pixels.stamps(mover)
         fit = TrackFit(model, geometry, stamps, psf, mover)
         best, used = fit.evaluate(state, free), free
@@ -111,22 +94,19 @@ def _errors(best: Solution, used: NDArray) -> NDArray:
 def _vet(pixels: TrackPixels, night: Night, fitted: Fitted, shadow: NDArray, threshold: float) -> vet.Flag:
     (best, stamps, used, _), model = fitted, pixels.images.model
     curve = best.curve * used
-    flags = vet.vet_curve(*(best.curve * (shadow != COVERED)), ~used, model.stack.least_exposures)
+    a, b = best.curve * (shadow != COVERED)
+    flags = vet.vet_curve(a, b, ~used, model.stack.least_exposures)
     # Where starlight has taken much of the information, the errors are a guess and no S/N is proof.
     blank = kept_at(night, np.hypot(*best.state[2:])) * (model.point_response**2)[curve[1] > 0].sum()
     buried = best.information[0, 0] < 0.6 * blank
-    flags |= vet.vet_place(
-        model.stack, best.state, curve, stamps, min(best.snr / threshold, 1.9 if buried else np.inf)
-    )
+    flags |= vet.vet_place(model.stack, best.state, curve, stamps, min(best.snr / threshold, 1.9 if buried else np.inf))
     if best.snr > _DAZZLING * threshold:
         return flags  # Its own wings and its trough in the template are all that surround it.
     if best.snr < threshold:
         return flags | vet.Flag.FEW_EXPOSURES
     clip = max(4.0, 1.5 * best.flux * float(np.sqrt(curve[1].max())))
     clear = used & (shadow == CLEAR)
-    peak, arm = peak_and_arm(
-        pixels.images, night, best.state, clear if 3 * clear.sum() > used.sum() else used, clip
-    )
+    peak, arm = peak_and_arm(pixels.images, night, best.state, clear if 3 * clear.sum() > used.sum() else used, clip)
     return flags | vet.vet_shape(min(best.snr, 1.1 * peak), arm, threshold)
 
 
@@ -139,27 +119,16 @@ def refine(
     out["state"], out["radius"], out["shadow"] = tracks["state"], tracks["radius"], shadows
     a, b = tracks["curve"].sum(axis=2).T
     out["flux"] = np.maximum(a, 0) / (b + 1e-30) * model.flux_unit
-    waiting = np.argsort(
-        np.hypot(*tracks["state"][:, 2:].T), kind="stable"
-    )  # Like speeds share a stamp size.
+    waiting = np.argsort(np.hypot(*tracks["state"][:, 2:].T), kind="stable")  # Like speeds share a stamp size.
     for _ in range(_MOST_RECUTS):
         moved = []
         for k, pixels in zip(waiting, _read(images, out["state"][waiting], voxels), strict=True):
             row, free = out[k], shadows[k] != COVERED
-            fitted = best, _, used, centred = _fit(
-                pixels, row["state"].copy(), row["flux"] / model.flux_unit, free
-            )
+            fitted = best, _, used, centred = _fit(pixels, row["state"].copy(), row["flux"] / model.flux_unit, free)
             (a, b), curve = best.curve * free, best.curve * used
-            row["state"], row["snr"], row["curve"], row["error"] = (
-                best.state,
-                best.snr,
-                curve,
-                _errors(best, used),
-            )
+            row["state"], row["snr"], row["curve"], row["error"] = (best.state, best.snr, curve, _errors(best, used))
             row["raw_snr"] = a.sum() / np.sqrt(b.sum()) if (used != free).any() else best.snr
-            row["flux"], row["flux_err"] = (
-                np.array([best.flux, best.information[0, 0] ** -0.5]) * model.flux_unit
-            )
+            row["flux"], row["flux_err"] = np.array([best.flux, best.information[0, 0] ** -0.5]) * model.flux_unit
             row["n"] = np.count_nonzero(
                 curve[1] > 0.02 * (curve[1] / model.point_response**2).max() * model.point_response**2
             )

@@ -88,9 +88,7 @@ def _add_stamps(image: NDArray, offsets: NDArray, stamps: NDArray, scale: NDArra
 class TrackPixels:
     """One track's windows of the cube."""
 
-    def __init__(
-        self, images: PackedImages, geometry: Geometry, layout: Layout, image: NDArray, weight: NDArray
-    ):
+    def __init__(self, images: PackedImages, geometry: Geometry, layout: Layout, image: NDArray, weight: NDArray):
         self.images, self.geometry, self.layout = images, geometry, layout
         self._image, self._weight = image, weight
 
@@ -111,9 +109,7 @@ class TrackPixels:
         share /= share.sum(axis=(1, 2), keepdims=True) + 1e-30
         own, stars, trusted = ((share * values).sum(axis=(1, 2)) for values in (mover, starlight, trust))
         # A very bright mover leaves a little of itself in the template, and that is not a star.
-        starry = (stars * model.response > np.maximum(1.5, 0.2 * own)) | (
-            trusted < np.minimum(0.85, 20 / (own + 1e-9))
-        )
+        starry = (stars * model.response > np.maximum(1.5, 0.2 * own)) | (trusted < np.minimum(0.85, 20 / (own + 1e-9)))
         starry |= (remaining > 0) & (remaining < 0.1 * remaining.max())
         return Stamps(
             corners=corners,

@@ -11,19 +11,14 @@ from xstack.likelihood.packed import SNR_OF_CODE, PackedImages
 _DIRECTIONS = np.pi * np.arange(12) / 12
 
 
-def peak_and_arm(
-    images: PackedImages, night: Night, state: NDArray, used: NDArray, clip: float
-) -> tuple[float, float]:
+def peak_and_arm(images: PackedImages, night: Night, state: NDArray, used: NDArray, clip: float) -> tuple[float, float]:
     """A track's S/N in the likelihood images, and the mean of parallel tracks in the brightest direction.
 
     Only the `used` exposures count, and none for more than `clip`.
     """
     unit = np.column_stack([np.cos(_DIRECTIONS), np.sin(_DIRECTIONS)])
     half_trail = state[2:] * np.median(night.exposure_h) / 2
-    arms = (
-        np.multiply.outer(night.sigma * np.array(ARM_RADII), unit)
-        + np.sign(unit @ half_trail)[:, None] * half_trail
-    )
+    arms = np.multiply.outer(night.sigma * np.array(ARM_RADII), unit) + np.sign(unit @ half_trail)[:, None] * half_trail
     offsets = np.concatenate([arms, -arms])
     side = 2 * int(np.abs(offsets).max() + 2) + 1
     corners = np.rint(positions(state, night.hours)[:, ::-1]).astype(np.int64) - side // 2
@@ -31,8 +26,6 @@ def peak_and_arm(
     layout = np.column_stack([exposures * side**2, corners[:, 0], sides, corners[:, 1], sides])
     cutouts = Cutouts(images.pixels.read(exposures, corners[None], (side, side)).ravel(), layout)
     night = night._replace(response=night.response * used, snr_of_code=np.clip(SNR_OF_CODE, -clip, clip))
-    a, b = np.array(
-        [nearest_pair(cutouts, night, state, dx, dy) for dx, dy in [(0.0, 0.0), *offsets.reshape(-1, 2)]]
-    ).T
+    a, b = np.array([nearest_pair(cutouts, night, state, dx, dy) for dx, dy in [(0.0, 0.0), *offsets.reshape(-1, 2)]]).T
     snr = a / np.sqrt(b * kept_at(night, np.hypot(*state[2:])))
     return float(snr[0]), float(snr[1:].reshape(offsets.shape[:2]).mean(axis=0).max())

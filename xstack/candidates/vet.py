@@ -53,11 +53,7 @@ def names(flags: int) -> str:
 
 def _median_flux(a: NDArray, b: NDArray) -> float:
     seen = b > 0
-    return (
-        float(np.quantile(a[seen] / b[seen], 0.5, weights=b[seen], method="inverted_cdf"))
-        if seen.any()
-        else 0.0
-    )
+    return float(np.quantile(a[seen] / b[seen], 0.5, weights=b[seen], method="inverted_cdf")) if seen.any() else 0.0
 
 
 def outliers(a: NDArray, b: NDArray) -> NDArray:
@@ -97,9 +93,7 @@ def vet_curve(a: NDArray, b: NDArray, spoiled: NDArray, least_exposures: int) ->
     cuts = np.abs(sum_b[:, None] - np.linspace(0, sum_b[-1], 13)).argmin(axis=0)
     sum_a, sum_b = sum_a[cuts], sum_b[cuts]
     halves = _lacks(a, b, np.diff(sum_a[::6]), np.diff(sum_b[::6]), _HALF_RATIO)
-    if halves or _lacks(
-        a, b, sum_a[-1] - sum_a[4:] + sum_a[:-4], sum_b[-1] - sum_b[4:] + sum_b[:-4], _REST_RATIO
-    ):
+    if halves or _lacks(a, b, sum_a[-1] - sum_a[4:] + sum_a[:-4], sum_b[-1] - sum_b[4:] + sum_b[:-4], _REST_RATIO):
         flags |= Flag.HALVES_DISAGREE
     return flags
 

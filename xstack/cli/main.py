@@ -71,15 +71,9 @@ def build_parser() -> argparse.ArgumentParser:
     info.add_argument("--json", action="store_true", help="print JSON")
     search.add_argument("--plan", action="store_true", help="print the threshold, depth and cost, and stop")
     motion = search.add_argument_group("motion")
-    motion.add_argument(
-        "--rate", type=_range, metavar="LO:HI", required=True, help="slowest and fastest speed"
-    )
-    motion.add_argument(
-        "--rate-unit", choices=("arcsec/h", "pix/h"), default="arcsec/h", help="default arcsec/h"
-    )
-    motion.add_argument(
-        "--angle", type=_range, metavar="LO:HI", help="degrees from north through east (default: all)"
-    )
+    motion.add_argument("--rate", type=_range, metavar="LO:HI", required=True, help="slowest and fastest speed")
+    motion.add_argument("--rate-unit", choices=("arcsec/h", "pix/h"), default="arcsec/h", help="default arcsec/h")
+    motion.add_argument("--angle", type=_range, metavar="LO:HI", help="degrees from north through east (default: all)")
     _add_settings(demo, Resources)
     _add_settings(ingest, Reading, Resources)
     _add_settings(info, Reading, Resources)
@@ -93,18 +87,12 @@ def _search(options: dict[str, Any]) -> str:
     from xstack.report import text
 
     motion = xstack.Linear(options.pop("rate") * u.Unit(options.pop("rate_unit")), options.pop("angle", None))
-    inputs, output, overwrite = (
-        options.pop("inputs"),
-        options.pop("output", None),
-        options.pop("overwrite", False),
-    )
+    inputs, output, overwrite = (options.pop("inputs"), options.pop("output", None), options.pop("overwrite", False))
     if options.pop("plan", False):
         return text.plan(xstack.plan(inputs, motion, **options))
     if output is None:
         raise InputError("Name a folder for the results with -o RUN.")
-    return text.candidates(
-        xstack.search(inputs, motion, output=output, overwrite=overwrite, **options), output
-    )
+    return text.candidates(xstack.search(inputs, motion, output=output, overwrite=overwrite, **options), output)
 
 
 def _run(command: str, options: dict[str, Any]) -> str:

@@ -27,9 +27,7 @@ class Background:
 
 
 @kernel
-def _clipped_sums(
-    band: NDArray, row_step: int, middle: NDArray, reach: NDArray, step_reach: NDArray
-) -> NDArray:
+def _clipped_sums(band: NDArray, row_step: int, middle: NDArray, reach: NDArray, step_reach: NDArray) -> NDArray:
     """For each column: the sum and count of pixels near `middle`, and of small squared differences."""
     sums = np.zeros((4, band.shape[1]), np.float32)
     total, count, squares, pairs = sums[0], sums[1], sums[2], sums[3]
@@ -56,9 +54,7 @@ def _measure_cells(image: NDArray, y_edges: NDArray, x_edges: NDArray) -> tuple[
     for row_step in (5, 2, 1):  # The first passes only find where to clip.
         limits = np.array([levels, _CLIP * np.fmax(spreads, noises), _CLIP * np.sqrt(2) * noises], np.float32)
         sums = [
-            np.add.reduceat(
-                _clipped_sums(image[y0:y1], row_step, *np.repeat(limits[:, j], widths, 1)), x_edges[:-1], 1
-            )
+            np.add.reduceat(_clipped_sums(image[y0:y1], row_step, *np.repeat(limits[:, j], widths, 1)), x_edges[:-1], 1)
             for j, (y0, y1) in enumerate(pairwise(y_edges))
         ]
         total, count, squares, pairs = np.stack(sums, axis=1).astype(float)
@@ -85,12 +81,8 @@ def _repair(mesh: NDArray, tolerance: NDArray | float) -> NDArray:
     nearest = ndimage.distance_transform_edt(np.isnan(mesh), return_distances=False, return_indices=True)
     filled = mesh[tuple(nearest)]
     padded = np.pad(filled, 1, "reflect", reflect_type="odd")
-    pairs = [
-        np.roll(padded, step, (0, 1)) + np.roll(padded, np.negative(step), (0, 1)) for step in _DIRECTIONS
-    ]
-    expected = (
-        np.max(pairs, axis=0)[1:-1, 1:-1] / 2
-    )  # A ridge of the true background stands out in only some.
+    pairs = [np.roll(padded, step, (0, 1)) + np.roll(padded, np.negative(step), (0, 1)) for step in _DIRECTIONS]
+    expected = np.max(pairs, axis=0)[1:-1, 1:-1] / 2  # A ridge of the true background stands out in only some.
     return np.where(filled - expected > tolerance, expected, filled)
 
 

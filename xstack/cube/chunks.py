@@ -48,9 +48,7 @@ def even_size(length: int, most: int) -> int:
 def cells_under(boxes: NDArray, size: tuple[int, int]) -> list[tuple[int, int]]:
     """The (row, column) of each cell of a grid that some box touches."""
     spans = np.unique((boxes - [0, 1, 0, 1]) // np.repeat(size, 2), axis=0).tolist()
-    return sorted(
-        {cell for y0, y1, x0, x1 in spans for cell in product(range(y0, y1 + 1), range(x0, x1 + 1))}
-    )
+    return sorted({cell for y0, y1, x0, x1 in spans for cell in product(range(y0, y1 + 1), range(x0, x1 + 1))})
 
 
 class Windows(ABC):
@@ -117,18 +115,13 @@ class ChunkFiles(Windows):
 
     def _copy(self, out: NDArray, layers: NDArray, corners: NDArray) -> None:
         depth, height, width = self.chunks
-        first, last = (
-            np.maximum(corners, 0) // (height, width),
-            (corners + out.shape[2:] - 1) // (height, width),
-        )
+        first, last = (np.maximum(corners, 0) // (height, width), (corners + out.shape[2:] - 1) // (height, width))
         most = (last - first).max(axis=(0, 1)) + 1
         cells = first[:, :, None] + np.indices(np.maximum(most, 0)).reshape(2, -1).T
         levels, planes = np.divmod(layers, depth)
         # Each chunk's three indices go in one integer, which is much quicker to make unique.
         wanted = np.unique(
-            ((levels[:, None] << 42) + (cells[..., 0] << 21) + cells[..., 1])[
-                (cells <= last[:, :, None]).all(axis=3)
-            ]
+            ((levels[:, None] << 42) + (cells[..., 0] << 21) + cells[..., 1])[(cells <= last[:, :, None]).all(axis=3)]
         )
         order = np.argsort(levels, kind="stable")
         ends = np.searchsorted(levels[order], [wanted >> 42, (wanted >> 42) + 1]).T.tolist()

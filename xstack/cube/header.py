@@ -142,9 +142,7 @@ def read_header(path: Path, reading: Reading) -> Frame:
             if reading.hdu is None and sum(_role(hdu) in ("image", None) for hdu in others) > 1:
                 frame.notes.append(f"several images: only HDU {frame.planes['image']} is used (see --hdu)")
         if frame.shape[0] * frame.shape[1] > MOST_PIXELS:
-            raise InputError(
-                f"claims {frame.shape[1]} x {frame.shape[0]} pixels; the limit is {MOST_PIXELS:,}."
-            )
+            raise InputError(f"claims {frame.shape[1]} x {frame.shape[0]} pixels; the limit is {MOST_PIXELS:,}.")
         frame.exposure_s = exposure_seconds(header)
         if frame.exposure_s is None:
             frame.notes.append("no exposure time, so no allowance for trailing")
@@ -159,10 +157,7 @@ def read_header(path: Path, reading: Reading) -> Frame:
             frame.notes.append("no usable WCS")
         else:
             frame.arcsec_per_px = scale
-        frame.fwhm, frame.zero_point = (
-            _fwhm(header, frame.arcsec_per_px),
-            _zero_point(header, frame.exposure_s),
-        )
+        frame.fwhm, frame.zero_point = (_fwhm(header, frame.arcsec_per_px), _zero_point(header, frame.exposure_s))
         levels = (number(header.get(key)) for key in ("SATURATE", "SATLEVEL", "SATURAT"))
         frame.saturation = next((level for level in levels if level and level > 0), None)
         frame.mjd_utc, note = mid_exposure(header, reading.time_key)

@@ -50,18 +50,14 @@ def _measure(
     survey.require_enough(frames)
     scales, zero_point = survey.flux_scales(placed, results, layout.job.reading)
     survey.require_enough(frames)
-    return [
-        {**result, "flux_scale": scale} for result, scale in zip(results, scales, strict=True)
-    ], zero_point
+    return [{**result, "flux_scale": scale} for result, scale in zip(results, scales, strict=True)], zero_point
 
 
 def _accounts(frames: list[Frame], measured: dict[str, Arrays]) -> list[dict[str, Any]]:
     accounts = []
     for frame in frames:
         result = measured.get(frame.file, {})
-        values = {
-            name: float(result.get(name, np.nan)) for name in ("fwhm", "background", "noise", "flux_scale")
-        }
+        values = {name: float(result.get(name, np.nan)) for name in ("fwhm", "background", "noise", "flux_scale")}
         accounts.append(
             {
                 **{name: getattr(frame, name) for name in ("file", "mjd_utc", "exposure_s", "ra", "dec")},
@@ -86,9 +82,7 @@ def describe_files(files: list[Path], reading: Reading, runner: Runner) -> list[
             for frame in frames:
                 frame.notes.append(f"not measured, as these files make no stack: {error}")
             return _accounts(frames, {})
-    return _accounts(
-        frames, {slot.frame.file: result for slot, result in zip(layout.slots, results, strict=True)}
-    )
+    return _accounts(frames, {slot.frame.file: result for slot, result in zip(layout.slots, results, strict=True)})
 
 
 def _small_variables(layout: survey.Layout, results: list[Arrays]) -> dict[str, Any]:
@@ -122,18 +116,12 @@ def _refuse_to_replace(path: Path, *, overwrite: bool) -> None:
         return
     marker = path / "zarr.json"
     if not (marker.is_file() and "xstack_format" in marker.read_text()):
-        raise InputError(
-            f"{path} exists and is not an xstack cube, so it is left alone. Choose another output."
-        )
+        raise InputError(f"{path} exists and is not an xstack cube, so it is left alone. Choose another output.")
     if not overwrite:
-        raise InputError(
-            f"{path} already holds a cube. Replace it with --overwrite, or choose another output."
-        )
+        raise InputError(f"{path} already holds a cube. Replace it with --overwrite, or choose another output.")
 
 
-def ingest_files(
-    files: list[Path], path: Path, reading: Reading, runner: Runner, *, overwrite: bool
-) -> xr.Dataset:
+def ingest_files(files: list[Path], path: Path, reading: Reading, runner: Runner, *, overwrite: bool) -> xr.Dataset:
     """Write the cube beside `path`, and move it there when it is whole."""
     path = path.expanduser().resolve()
     _refuse_to_replace(path, overwrite=overwrite)

@@ -33,7 +33,7 @@ def _physical(hdu: Any) -> NDArray:
     stored = hdu.data.reshape(hdu.shape[-2:])
     # Wide integers are offset in double precision: float32 cannot hold 2**31 plus a few counts.
     wide = stored.dtype.itemsize > 2 and zero != 0
-    values = np.array(stored, np.float64 if wide else np.float32, order="C")
+    values: NDArray = np.array(stored, np.float64 if wide else np.float32, order="C")
     if scale != 1:
         values *= scale
     if zero != 0:

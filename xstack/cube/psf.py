@@ -45,20 +45,14 @@ def psf_shoulder(psf: NDArray) -> float:
     """The mean of the two pixels beside the peak, over the peak, along the sharper axis."""
     padded = np.pad(psf, 1)
     y, x = np.unravel_index(padded.argmax(), padded.shape)
-    return float(
-        min(padded[y - 1, x] + padded[y + 1, x], padded[y, x - 1] + padded[y, x + 1]) / (2 * psf.max())
-    )
+    return float(min(padded[y - 1, x] + padded[y + 1, x], padded[y, x - 1] + padded[y, x + 1]) / (2 * psf.max()))
 
 
 def to_canvas(psf: NDArray, linear: NDArray) -> NDArray:
     """Turn a PSF in detector pixels to the canvas, given d(detector) / d(canvas)."""
-    radius = int(
-        np.ceil(min(max(psf.shape) / 2, 2 * _radius(psf_fwhm(psf))) / np.sqrt(abs(np.linalg.det(linear))))
-    )
+    radius = int(np.ceil(min(max(psf.shape) / 2, 2 * _radius(psf_fwhm(psf))) / np.sqrt(abs(np.linalg.det(linear)))))
     offsets = np.mgrid[-radius : radius + 1, -radius : radius + 1]
-    where = (
-        np.einsum("ab,byx->ayx", linear[::-1, ::-1], offsets) + (np.array(psf.shape)[:, None, None] - 1) / 2
-    )
+    where = np.einsum("ab,byx->ayx", linear[::-1, ::-1], offsets) + (np.array(psf.shape)[:, None, None] - 1) / 2
     turned = ndimage.map_coordinates(psf.astype(float), where, order=5, mode="grid-constant")
     return (turned / turned.sum()).astype(np.float32)
 

@@ -26,10 +26,7 @@ class Placement:
 
     @property
     def footprint(self) -> Box:
-        (x0, y0), (x1, y1) = (
-            np.ceil(self.reference.min(axis=0) - 0.5),
-            np.floor(self.reference.max(axis=0) + 1.5),
-        )
+        (x0, y0), (x1, y1) = (np.ceil(self.reference.min(axis=0) - 0.5), np.floor(self.reference.max(axis=0) + 1.5))
         return Box(int(y0), int(y1), int(x0), int(x1))
 
     def to_detector(self, degree: int | None = None) -> PixelMap:
@@ -68,9 +65,7 @@ def _common_shift(xy: NDArray, anchor: NDArray, reach: float, tolerance: float) 
     return np.median(shifts[distance <= tolerance], axis=0) if votes.max() >= 2 * rival + 1 else None
 
 
-def refine_on_stars(
-    placement: Placement, stars: Stars, anchor: NDArray, reach: float
-) -> tuple[Placement, str] | None:
+def refine_on_stars(placement: Placement, stars: Stars, anchor: NDArray, reach: float) -> tuple[Placement, str] | None:
     """Move an exposure so that its stars fall on the `anchor` stars. None if they do not match."""
     xy, box = placement.to_reference()(stars.xy), placement.footprint
     tolerance = max(1.0, stars.fwhm / 2)
@@ -94,9 +89,7 @@ def refine_on_stars(
                 solution = np.linalg.lstsq(terms, wanted)[0]
                 misfit = np.mean((terms @ solution - wanted) ** 2) + 1e-12
                 # More terms must earn their place well beyond the Bayesian information criterion.
-                fits.append(
-                    (2 * count * np.log(misfit) + 2 * solution.size * np.log(2 * count), trial, solution)
-                )
+                fits.append((2 * count * np.log(misfit) + 2 * solution.size * np.log(2 * count), trial, solution))
         _, degree, correction = min(fits, key=lambda fit: fit[0])
     moved = polynomial_terms(placement.reference, box, degree) @ correction
     if np.abs(moved).max() > reach + WCS_ERROR / 2:

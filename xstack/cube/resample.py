@@ -105,9 +105,7 @@ def _warp_row(
             if inner:
                 part = splat(np.float32(0), 8)
                 for j in range(6):
-                    part += load(image, (row + j - 2) * width + column - 2, 8) * splat(
-                        taps[np.uintp(y_phase), j], 8
-                    )
+                    part += load(image, (row + j - 2) * width + column - 2, 8) * splat(taps[np.uintp(y_phase), j], 8)
                 out[np.uintp(x)] = total(part * load(taps, 8 * x_phase, 8))
             elif 0 <= near_x < width and 0 <= near_y < height:
                 out[x] = _near_edge(image, column, row, taps[x_phase], taps[y_phase])
@@ -137,10 +135,7 @@ def _warp(
 
 def warp(image: NDArray, weight: NDArray, to_detector: PixelMap, box: Box) -> tuple[NDArray, NDArray]:
     """Resample one box of the reference grid, keeping flux. Each pixel takes its nearest source's weight."""
-    y, x = (
-        start + _NODE_STEP * np.arange(n // _NODE_STEP + 2)
-        for start, n in zip(box[::2], box.shape, strict=True)
-    )
+    y, x = (start + _NODE_STEP * np.arange(n // _NODE_STEP + 2) for start, n in zip(box[::2], box.shape, strict=True))
     points = np.stack(np.meshgrid(x, y), axis=-1)
     # A polynomial runs wild far from where it was fitted, so far nodes are held just off the detector.
     reach = to_detector.box.grown(2 * _NODE_STEP)
@@ -159,9 +154,7 @@ def split_position(position: float) -> tuple[int, int]:
 
 
 @kernel
-def interpolate(
-    source: NDArray, row: int, column: int, y_taps: NDArray, x_taps: NDArray, out: NDArray
-) -> None:
+def interpolate(source: NDArray, row: int, column: int, y_taps: NDArray, x_taps: NDArray, out: NDArray) -> None:
     """Fill `out` from `source`, taking `out[0, 0]` between pixel (row, column) and the next.
 
     `out` is a multiple of 8 wide, and `source` reaches 2 pixels before and 6 after the part that is read.

@@ -95,10 +95,7 @@ def _measure(image: NDArray, weight: NDArray, peaks: NDArray) -> NDArray:
     shapes = np.empty((len(peaks), 5))
     for k in range(len(peaks)):
         x, y, half = int(peaks[k, 0]), int(peaks[k, 1]), 1
-        while (
-            half < min(30, x, image.shape[1] - x - 1)
-            and image[y, x + half] + image[y, x - half] > image[y, x]
-        ):
+        while half < min(30, x, image.shape[1] - x - 1) and image[y, x + half] + image[y, x - half] > image[y, x]:
             half += 1
         fit = adaptive_moments(image, weight, float(x), float(y), max(0.8, 0.85 * (half - 0.5)))
         for column in range(5):

@@ -28,9 +28,7 @@ def pixel_files(path: Path, chunks: tuple[int, int]) -> dict[str, ChunkFiles]:
     return {name: ChunkFiles(path / name, (1, *chunks), VARIABLES[name].dtype) for name in PIXEL_ARRAYS}
 
 
-def write_metadata(
-    path: Path, values: dict[str, Any], chunks: tuple[int, int], attrs: dict[str, Any]
-) -> None:
+def write_metadata(path: Path, values: dict[str, Any], chunks: tuple[int, int], attrs: dict[str, Any]) -> None:
     """Make a cube of a folder whose pixel chunks are written."""
     small = {
         name: (variable.dims, np.asarray(values[name], variable.dtype.replace("str", "O")), describe(name))

@@ -56,15 +56,13 @@ def _set_aside_strays(frames: list[Frame]) -> None:
     located = [frame for frame in frames if frame.wcs]
     if len(located) < 3:
         return
-    ra, dec = np.radians([[frame.ra, frame.dec] for frame in located]).T
+    ra, dec = np.radians(np.array([[frame.ra, frame.dec] for frame in located], float)).T
     vectors = np.column_stack([np.cos(dec) * np.cos(ra), np.cos(dec) * np.sin(ra), np.sin(dec)])
     apart = np.degrees(KDTree(vectors).query(vectors, k=2)[0][:, 1]) * 3600
     stray = apart > [1.5 * max(frame.shape) * (frame.arcsec_per_px or 0) for frame in located]
     if stray.mean() < 0.5:
         for index in np.flatnonzero(stray):
-            located[
-                index
-            ].problem = f"points {apart[index] / 3600:.2f} degrees from the nearest other exposure."
+            located[index].problem = f"points {apart[index] / 3600:.2f} degrees from the nearest other exposure."
 
 
 @dataclass(frozen=True)
@@ -102,15 +100,10 @@ def lay_out(frames: list[Frame], reading: Reading, runner: Runner) -> Layout:
     job = Job(reading, reference)
     if not reading.differenced:
         job = replace(
-            job,
-            anchor=_choose_anchor(
-                job, [slot for slot in slots if slot.frame.wcs or not reference.wcs], runner
-            ),
+            job, anchor=_choose_anchor(job, [slot for slot in slots if slot.frame.wcs or not reference.wcs], runner)
         )
     boxes = np.array([slot.placement.footprint for slot in slots])
-    canvas = Box(
-        *(int(edge) for edge in (boxes[:, 0].min(), boxes[:, 1].max(), boxes[:, 2].min(), boxes[:, 3].max()))
-    )
+    canvas = Box(*(int(edge) for edge in (boxes[:, 0].min(), boxes[:, 1].max(), boxes[:, 2].min(), boxes[:, 3].max())))
     if job.anchor.xy is not None:
         # Room for the stars to move an exposure.
         blind = [max(slot.frame.shape) // 2 for slot in slots if not (slot.frame.wcs and reference.wcs)]

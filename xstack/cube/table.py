@@ -53,9 +53,7 @@ def read_table(path: Path) -> dict[str, dict[str, float | str]]:
         where = f"{path}, line {index}"
         if any(cells[len(names) :]) or len(cells) < len(names):
             raise InputError(f"{where}: {len(cells)} values for {len(names)} columns.")
-        row: dict[str, float | str] = {
-            name: cell for name, cell in zip(names, cells, strict=False) if name and cell
-        }
+        row: dict[str, float | str] = {name: cell for name, cell in zip(names, cells, strict=False) if name and cell}
         for name in _RANGES.keys() & row.keys():
             # No value in range has a thousands separator, so a comma is a decimal mark.
             value, (low, high) = number(str(row[name]).replace(",", ".")), _RANGES[name]
@@ -64,9 +62,7 @@ def read_table(path: Path) -> dict[str, dict[str, float | str]]:
             row[name] = value
         key = re.split(r"[/\\]", str(row.pop("file", "")))[-1].lower()
         if not key or rows.setdefault(key, row) != row:
-            raise InputError(
-                f"{where}: " + (f"a second, different row for {key}." if key else "no file name.")
-            )
+            raise InputError(f"{where}: " + (f"a second, different row for {key}." if key else "no file name."))
     return rows
 
 

@@ -42,8 +42,6 @@ def read_cutouts(pixels: ChunkFiles, boxes: NDArray, buffers: Buffers) -> Cutout
     for first in range(0, len(boxes), GROUP):
         layers = np.arange(first, min(first + GROUP, len(boxes)))
         if rows[first] * columns[first]:
-            out = values[layout[first, 0] : ends[layers[-1]]].reshape(
-                1, len(layers), rows[first], columns[first]
-            )
+            out = values[layout[first, 0] : ends[layers[-1]]].reshape(1, len(layers), rows[first], columns[first])
             pixels.read_into(out, layers, boxes[first, ::2])
     return Cutouts(values, layout)

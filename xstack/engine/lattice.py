@@ -50,13 +50,9 @@ def _nearest_template(metric: Metric, stride: int, step: float) -> tuple[NDArray
     miss = velocity[:, None] - corners
     miss = miss[np.arange(len(miss)), (miss**2).sum(axis=2).argmin(axis=1)] * step
     _, hours, share = bin_times(metric.hours, metric.share, 16)
-    offset = ((unit[:, None, :2] - 0.5) * stride + miss[:, None] * hours[:, None]) / (
-        np.sqrt(2) * metric.sigma
-    )
+    offset = ((unit[:, None, :2] - 0.5) * stride + miss[:, None] * hours[:, None]) / (np.sqrt(2) * metric.sigma)
     overlap = share * np.exp(-(offset**2).sum(axis=2) / 2)
-    slopes = np.einsum(
-        "si,sia,ki->ska", overlap, offset, [np.ones_like(hours), hours / np.sqrt(share @ hours**2)]
-    )
+    slopes = np.einsum("si,sia,ki->ska", overlap, offset, [np.ones_like(hours), hours / np.sqrt(share @ hours**2)])
     return overlap.sum(axis=1), (slopes**2).sum(axis=(1, 2))
 
 
@@ -81,13 +77,9 @@ def choose_lattice(
     target, sigma = min(threshold, _HIGHEST_TARGET), metric.sigma
     unit = max(1, int(sigma / 1.3))
     cells = np.array([1, 2, 3, 4, 5, 6, 8, 10, 12, 15, 18, 22, 28])[:, None]
-    binnings = [
-        bin_times(stack.hours, stack.share, int(n)) for n in np.unique(np.geomspace(2, 100, 18).astype(int))
-    ]
+    binnings = [bin_times(stack.hours, stack.share, int(n)) for n in np.unique(np.geomspace(2, 100, 18).astype(int))]
     counts = np.array([len(starts) for starts, _, _ in binnings])
-    within = np.array(
-        [max(stack.share @ stack.hours**2 - share @ hours**2, 0) for _, hours, share in binnings]
-    )
+    within = np.array([max(stack.share @ stack.hours**2 - share @ hours**2, 0) for _, hours, share in binnings])
     best = None
     for phases, spacing in product((1, 2, 3), (0.4, 0.7, 1.0, 1.3, 1.6, 1.8, 2.0, 2.2, 2.5)):
         stride, step = unit * phases, spacing * sigma / metric.spread_h
@@ -95,16 +87,12 @@ def choose_lattice(
         # Offsets are rounded twice, and every template of a cell crosses a segment as the cell's middle does.
         blur = unit**2 / 3 + step**2 * (cells**2 - 1) * (1 + ROW_SPACING**2) / 12 * within
         loss = np.log1p(blur / (4 * sigma**2)) + FILTER_LOSS
-        level = np.interp(
-            loss, _SHARING_LOSSES, _screen_thresholds(height, slopes, target, detection.dismissal)
-        )
+        level = np.interp(loss, _SHARING_LOSSES, _screen_thresholds(height, slopes, target, detection.dismissal))
         templates = velocities.area(COVERING_RADIUS * step) / (ROW_SPACING * step**2)
         n_cells = (np.sqrt(templates) / cells + 0.6 * (1 - 1 / cells)) ** 2
         border = 1 + (cells - 1) * step * metric.spread_h / stride / 50
         cost = n_cells * len(stack) / unit**2 * border * _SEGMENT_COST
-        cost = cost + templates / stride**2 * (
-            counts * _TRACK_COST + ndtr(-level) * len(stack) * _FOLLOW_COST
-        )
+        cost = cost + templates / stride**2 * (counts * _TRACK_COST + ndtr(-level) * len(stack) * _FOLLOW_COST)
         mismatch = 1 - height.mean() * np.exp(-loss)
         # Where pixels are too coarse for the budget, the finest lattice is the nearest to it.
         rank = np.maximum(mismatch - detection.mismatch, 0).round(2) * 1e30 + cost

@@ -81,15 +81,10 @@ def _tile_block(stack: Stack, design: Design, velocity: NDArray, side: int) -> l
     extent = ranked[-stack.least_exposures, 1::2] - low
     if (extent <= 0).any():
         return []
-    height, width = (
-        multiple * even_size(-(-int(length) // multiple), max(1, side // multiple)) for length in extent
-    )
+    height, width = (multiple * even_size(-(-int(length) // multiple), max(1, side // multiple)) for length in extent)
     inside = np.clip(starts - np.repeat(low, 2), 0, np.repeat(extent, 2))
     (top, left), cells = low.tolist(), cells_under(inside, (height, width))
-    boxes = (
-        Box(top + j * height, top + (j + 1) * height, left + i * width, left + (i + 1) * width)
-        for j, i in cells
-    )
+    boxes = (Box(top + j * height, top + (j + 1) * height, left + i * width, left + (i + 1) * width) for j, i in cells)
     return [box for box in boxes if box.meets(starts).sum() >= stack.least_exposures]
 
 
@@ -155,9 +150,7 @@ def _velocities(stack: Stack, motion: Linear, wcs: str) -> Velocities:
     return motion.in_pixels(wcs, Box(*(np.array(stack.bounds) + np.repeat(stack.origin[::-1], 2)).tolist()))
 
 
-def make_plan(
-    stack: Stack, motion: Linear, wcs: str, detection: Detection, memory: int, workers: int
-) -> Plan:
+def make_plan(stack: Stack, motion: Linear, wcs: str, detection: Detection, memory: int, workers: int) -> Plan:
     metric, velocities = metric_of(stack), _velocities(stack, motion, wcs)
     if velocities.fastest * metric.spread_h > 1e8:
         raise _too_large(f"tracks {velocities.fastest * np.ptp(stack.hours):.0e} pixels long")
@@ -166,9 +159,7 @@ def make_plan(
     lattice = choose_lattice(stack, metric, velocities, threshold, detection)
     _require_finishable(stack, lattice, workers)
     design = Design(metric, lattice, Bank(velocities, lattice.step, lattice.cell), threshold)
-    tasks, templates, tracks, task_bytes = _screen_tasks(
-        stack, design, memory * (1 - _BYTES_PER_TASK), workers
-    )
+    tasks, templates, tracks, task_bytes = _screen_tasks(stack, design, memory * (1 - _BYTES_PER_TASK), workers)
     halo = int(4 * stack.fwhm)
     shape = tiles.tile_shape(stack, halo, memory)
     tile_bytes = (shape[0] + 2 * halo) * (shape[1] + 2 * halo) * tiles.depth(stack) * tiles.BYTES_PER_VOXEL

@@ -55,9 +55,7 @@ def prepare_templates(
     return Templates(signal, information, cells, thresholds)
 
 
-def _empty_planes(
-    cutouts: Cutouts, stride: int, phases: int, dtype: type, buffers: Buffers
-) -> tuple[NDArray, NDArray]:
+def _empty_planes(cutouts: Cutouts, stride: int, phases: int, dtype: type, buffers: Buffers) -> tuple[NDArray, NDArray]:
     layout = cutouts.layout // stride
     sizes = phases**2 * layout[:, 2] * (layout[:, 4] + PAD)
     layout[:, 0] = PAD + np.cumsum(sizes) - sizes
@@ -93,7 +91,7 @@ def screen(
     a_scale, b_scale = min(sum_scale * 2**bits, most), _INFORMATION_TOTAL / total
     signal = Planes(*_empty_planes(cutouts, stride, lattice.phases, np.int8, buffers), lattice.phases, bits)
     information = Planes(*_empty_planes(cutouts, 2 * stride, 1, np.int16, buffers), 1, 0)
-    for i in present:
+    for i in present.tolist():
         packed, limit, root = cutouts.exposure(i), int(lattice.clip * SNR_STEPS), response[i] / FULL_ROOT
         scale = a_scale * root / SNR_STEPS
         fill_signal(packed, lattice.unit, lattice.phases, limit, scale, signal.values, signal.layout[i, 0])

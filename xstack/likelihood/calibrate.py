@@ -31,9 +31,7 @@ def choose_patches(stack: Stack) -> list[Box]:
     need = np.minimum(min(wanted, 64), rows * columns)
     patches: set[Box] = set()
     if (need == rows * columns).all() and (bounds := stack.bounds).shape[0] * bounds.shape[1] < 100 * side**2:
-        corners = (
-            np.mgrid[bounds.y0 : bounds.y1 : side, bounds.x0 : bounds.x1 : side].reshape(2, -1).T.tolist()
-        )
+        corners = np.mgrid[bounds.y0 : bounds.y1 : side, bounds.x0 : bounds.x1 : side].reshape(2, -1).T.tolist()
         return [Box(y, y + side, x, x + side) for y, x in corners]
     for down, across in qmc.Halton(2, scramble=False).random(64 * len(stack))[1:]:
         if need[i := need.argmax()] <= 0:

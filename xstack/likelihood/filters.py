@@ -95,21 +95,14 @@ def correlate(
     """
     count, height, width = image.shape
     size, pitch = taps.shape[-1], (width + _LANES - 1) // _LANES * _LANES
-    rings, out = (
-        aligned_zeros(2 * size * pitch).reshape(2, size, pitch),
-        aligned_zeros(2 * pitch).reshape(2, pitch),
-    )
+    rings, out = (aligned_zeros(2 * size * pitch).reshape(2, size, pitch), aligned_zeros(2 * pitch).reshape(2, pitch))
     lines = aligned_zeros(2 * (pitch + 2 * (size // 32 + 1) * 16)).reshape(2, -1)
     negative, seen = np.zeros((height, width), np.float32), np.zeros((height, width), np.float32)
     for i in range(count):
         g, square = gain[i], response[i] * response[i]
         rings.fill(0)
         for y in range(height + size // 2):
-            slot, source, done = (
-                np.uintp(y % size),
-                np.uintp(min(y, height - 1)),
-                np.uintp(max(y - size // 2, 0)),
-            )
+            slot, source, done = (np.uintp(y % size), np.uintp(min(y, height - 1)), np.uintp(max(y - size // 2, 0)))
             per_step = _ONE / _STEPS if y < height else _ZERO
             for x in range(width):
                 value, w = image[i, source, x], np.float32(weight[i, source, x]) * per_step
@@ -126,10 +119,7 @@ def correlate(
                 covered = _ONE if phi > _LEAST_PHI else _ZERO
                 inverse = covered / np.sqrt(phi if phi > _LEAST_PHI else _ONE)
                 snr = psi * inverse
-                image[i, done, x], weight[i, done, x] = (
-                    snr,
-                    np.int32(phi * inverse * _STEPS + np.float32(0.5)),
-                )
+                image[i, done, x], weight[i, done, x] = (snr, np.int32(phi * inverse * _STEPS + np.float32(0.5)))
                 negative[done, x] += square * snr * (snr if snr < 0 else _ZERO)
                 seen[done, x] += square * covered
     return negative, seen

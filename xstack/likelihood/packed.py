@@ -50,12 +50,7 @@ class Tile:
 def pack(snr: NDArray, root: NDArray, trust: NDArray, halo: int, out: NDArray) -> None:
     """Pack one exposure, less its halo."""
     for y in range(out.shape[0]):
-        values, roots, scales, row = (
-            snr[y + halo, halo:],
-            root[y + halo, halo:],
-            trust[y + halo, halo:],
-            out[y],
-        )
+        values, roots, scales, row = (snr[y + halo, halo:], root[y + halo, halo:], trust[y + halo, halo:], out[y])
         for x in range(len(row)):
             value = np.float32(values[x] * scales[x])
             linear = np.int32(np.rint(max(value, np.float32(-LINEAR_SNR)) * np.float32(SNR_STEPS)))
@@ -68,10 +63,7 @@ def pack(snr: NDArray, root: NDArray, trust: NDArray, halo: int, out: NDArray) -
 def pack_task(shared: tuple[PackedImages, Buffers], tile: Tile) -> Arrays:
     """Compute one tile's likelihood images and write them."""
     images, buffers = shared
-    window, halo = (
-        likelihood_window(images.model, tile_box(tile.cell, tile.shape), buffers),
-        images.model.halo,
-    )
+    window, halo = (likelihood_window(images.model, tile_box(tile.cell, tile.shape), buffers), images.model.halo)
     if window is None:
         return {}
     block = np.empty(images.pixels.chunks, np.uint16)

@@ -36,9 +36,7 @@ def seeing_design(psf: NDArray, response: NDArray) -> NDArray:
     mean = response**2 @ flat / (response**2).sum()
     changes = response[:, None] * (flat - mean) / mean.max()
     sample = changes[:: max(1, len(changes) // 200)]
-    modes = np.linalg.svd(sample, full_matrices=False)[2][
-        : min(_MOST_TERMS - 1, len(psf) // _EXPOSURES_PER_TERM)
-    ]
+    modes = np.linalg.svd(sample, full_matrices=False)[2][: min(_MOST_TERMS - 1, len(psf) // _EXPOSURES_PER_TERM)]
     terms = changes @ modes.T * np.abs(modes).max(axis=1, initial=0)
     return np.column_stack([response, terms]).astype(np.float32)
 
@@ -90,9 +88,7 @@ def _mean_sky(image: NDArray, weight: NDArray, gain: NDArray, response: NDArray)
 
 
 @kernel
-def _solve(
-    data: NDArray, kept: NDArray, design: NDArray, ridge: NDArray, normal: NDArray, fit: NDArray
-) -> None:
+def _solve(data: NDArray, kept: NDArray, design: NDArray, ridge: NDArray, normal: NDArray, fit: NDArray) -> None:
     """Weighted least squares for a block of pixels at once. The last axis of every array is the pixel."""
     terms = design.shape[1]
     for k in range(terms):
@@ -148,7 +144,7 @@ def _clip(residual: NDArray, weights: NDArray, kept: NDArray) -> bool:
             wanted = weights[i, p] if residual[i, p] * residual[i, p] * weights[i, p] < limit else _ZERO
             changes += _ONE if wanted != kept[i, p] else _ZERO
             kept[i, p] = wanted
-    return changes > 0
+    return bool(changes > 0)
 
 
 @kernel
@@ -206,9 +202,7 @@ def _robust_sky(
             scale = _ONE / gain[i]
             for p in range(len(block)):
                 image[i, np.uintp(block[p])] = residual[i, p] * scale
-                weight[i, np.uintp(block[p])] = np.int32(
-                    weights[i, p] * np.float32(WEIGHT_STEPS) + np.float32(0.5)
-                )
+                weight[i, np.uintp(block[p])] = np.int32(weights[i, p] * np.float32(WEIGHT_STEPS) + np.float32(0.5))
     return out
 
 
@@ -247,9 +241,7 @@ def subtract_static(
     flat = image.reshape(len(image), -1), weight.reshape(len(image), -1)
     odd = np.flatnonzero(worst > _OUTLIER**2)
     no_light = np.zeros(len(odd), np.float32)
-    template.ravel()[odd] = _robust_sky(*flat, gain, response[:, None].copy(), errors, odd, no_light, False)[
-        0
-    ]
+    template.ravel()[odd] = _robust_sky(*flat, gain, response[:, None].copy(), errors, odd, no_light, False)[0]
     starlight = 2 * np.abs(smooth(template, fwhm))  # Smoothing halves a star's peak.
     busy = np.flatnonzero(_on_star(design, precision, starlight))
     precision.ravel()[busy] = _robust_sky(*flat, gain, design, errors, busy, starlight.ravel()[busy], True)[1]

@@ -10,14 +10,7 @@ from xstack.buffers import Buffers
 from xstack.cube.chunks import Box
 from xstack.cube.stack import Stack
 from xstack.likelihood.filters import Filters, correlate
-from xstack.likelihood.static import (
-    StaticSky,
-    seeing_design,
-    smooth,
-    smoothing_radius,
-    star_errors,
-    subtract_static,
-)
+from xstack.likelihood.static import StaticSky, seeing_design, smooth, smoothing_radius, star_errors, subtract_static
 
 _SCATTER_SIGNIFICANCE = 3.0
 _WORST_STAR_ERROR = 0.3
@@ -79,18 +72,11 @@ def remove_static(model: NoiseModel, exposures: NDArray, image: NDArray, weight:
     if model.stack.differenced:
         return StaticSky(*np.zeros((2, *image.shape[1:]), np.float32))
     return subtract_static(
-        image,
-        weight,
-        model.gain[exposures],
-        model.design[exposures],
-        model.star_errors[exposures],
-        model.stack.fwhm,
+        image, weight, model.gain[exposures], model.design[exposures], model.star_errors[exposures], model.stack.fwhm
     )
 
 
-def filter_window(
-    model: NoiseModel, exposures: NDArray, image: NDArray, weight: NDArray, sky: StaticSky
-) -> Window:
+def filter_window(model: NoiseModel, exposures: NDArray, image: NDArray, weight: NDArray, sky: StaticSky) -> Window:
     """Turn residuals into likelihood images, in place."""
     response, filters, fwhm = model.response[exposures], model.filters, model.stack.fwhm
     negative, seen = correlate(

@@ -39,9 +39,7 @@ class Bank:
         while waiting:
             block = waiting.pop()
             rows, columns = block.shape
-            middle = self._velocity(
-                *(np.reshape(block, (2, 2)).mean(axis=1, keepdims=True) - 0.5) * self.cell
-            )
+            middle = self._velocity(*(np.reshape(block, (2, 2)).mean(axis=1, keepdims=True) - 0.5) * self.cell)
             radius = (np.hypot(rows, columns) * self.cell / 2 + 3) * self.step
             if self.velocities.distance(middle)[0] > 1.2 * radius:
                 continue

@@ -47,13 +47,9 @@ class Linear:
             object.__setattr__(self, "angle", _pair("angle", self.angle, (u.deg,), u.deg))
         low, high = self.rate.value
         if low > high:
-            raise InputError(
-                f"The rate range {low:g}:{high:g} is in the wrong order. Write {high:g}:{low:g}."
-            )
+            raise InputError(f"The rate range {low:g}:{high:g} is in the wrong order. Write {high:g}:{low:g}.")
         if low < 0 or high == 0:
-            raise InputError(
-                f"The rate range {low:g}:{high:g} must hold speeds above 0. Use --angle for direction."
-            )
+            raise InputError(f"The rate range {low:g}:{high:g} must hold speeds above 0. Use --angle for direction.")
 
     @property
     def width_deg(self) -> float:
@@ -73,10 +69,9 @@ class Linear:
         """The velocities on a reference grid, over the `field` of it that has data."""
         if self.rate.unit == _SKY_RATE and not wcs:
             raise InputError("The exposures have no WCS, so give the rate in pixels: --rate-unit pix/h.")
+        low, high = self.rate.value
         start = 0.0 if self.angle is None else float(np.radians(self.angle.value[0]))
-        sector = Sector(
-            *self.rate.value, start, float(np.radians(self.width_deg)), wcs, self.rate.unit == _SKY_RATE
-        )
+        sector = Sector(low, high, start, float(np.radians(self.width_deg)), wcs, self.rate.unit == _SKY_RATE)
         matrices = sector.matrices(grid_points(field, 3))
         if not np.isfinite(matrices).all():
             raise InputError("The reference exposure's WCS does not hold over the whole field.")
@@ -103,9 +98,7 @@ class Sector:
 
     def distance(self, velocity: NDArray, matrices: NDArray) -> NDArray:
         """How far each velocity lies outside, in px/h. The leading axes broadcast."""
-        east, north = (
-            matrices[..., k, 0] * velocity[..., 0] + matrices[..., k, 1] * velocity[..., 1] for k in (0, 1)
-        )
+        east, north = (matrices[..., k, 0] * velocity[..., 0] + matrices[..., k, 1] * velocity[..., 1] for k in (0, 1))
         rate, turn = np.hypot(east, north), (np.arctan2(east, north) - self.start) % (2 * np.pi)
         aside = np.maximum(np.minimum(turn - self.width, 2 * np.pi - turn), 0)
         along, across = rate * np.cos(aside), rate * np.sin(aside)
@@ -142,9 +135,7 @@ class Velocities:
         scale = float(_scale(matrix))
         low, high = max(sector.low - margin * scale, 0), sector.high + margin * scale
         rate = low + unit[:, 0] * (high - low)
-        aside = np.where(
-            rate > margin * scale, np.arcsin(np.minimum(margin * scale / (rate + 1e-30), 1)), np.pi
-        )
+        aside = np.where(rate > margin * scale, np.arcsin(np.minimum(margin * scale / (rate + 1e-30), 1)), np.pi)
         width = np.minimum(sector.width + 2 * aside, 2 * np.pi)
         angle = sector.start + sector.width / 2 + (unit[:, 1] - 0.5) * width
         rates = rate[:, None] * np.column_stack([np.sin(angle), np.cos(angle)])

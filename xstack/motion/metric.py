@@ -63,9 +63,7 @@ def metric_of(stack: Stack) -> Metric:
         lags = np.fft.ifft2(power).real
         overlap = (lags[0, : size // 2] + lags[: size // 2, 0]) / 2
         gaps, pairs = np.abs(hours[:, None] - hours).ravel(), np.outer(share, share).ravel()
-        taken = np.array(
-            [pairs @ np.interp(speed * gaps, np.arange(size // 2), overlap, right=0) for speed in speeds]
-        )
+        taken = np.array([pairs @ np.interp(speed * gaps, np.arange(size // 2), overlap, right=0) for speed in speeds])
         # The likelihood images already allow for each exposure's own part in the template.
         kept = np.clip((1 - taken) / (1 - stack.share @ stack.share), LEAST_KEPT, 1)
     return Metric(sigma, hours, share, float(stack.share @ stack.exposure_h), speeds, kept)

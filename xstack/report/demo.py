@@ -45,9 +45,7 @@ def _stack_along(images: Any, row: Any) -> NDArray:
     dy, dx = np.mgrid[-_RADIUS : _RADIUS + 1, -_RADIUS : _RADIUS + 1]
     cut = np.arange(len(x))[:, None, None], y[:, None, None] + dy, x[:, None, None] + dx
     scale = images.flux_scale.values[:, None, None]
-    return (scale * images.psi.values[cut]).sum(axis=0) / np.sqrt(
-        (scale**2 * images.phi.values[cut]).sum(axis=0)
-    )
+    return (scale * images.psi.values[cut]).sum(axis=0) / np.sqrt((scale**2 * images.phi.values[cut]).sum(axis=0))
 
 
 def _draw(cube: Any, found: Table, path: Path) -> None:
@@ -56,7 +54,7 @@ def _draw(cube: Any, found: Table, path: Path) -> None:
         y=slice(0, NIGHT.shape[0] - 1), x=slice(0, NIGHT.shape[1] - 1)
     )
     figure = Figure(figsize=(13, 4.4), layout="constrained")
-    left, right = figure.subfigures(1, 2, width_ratios=(1, 1.45))
+    left, right = figure.subfigures(1, 2, width_ratios=(1, 1.45), squeeze=False)[0]
     field, panels = left.subplots(), right.subplots(2, max(1, len(found)), squeeze=False)
     field.imshow(frame, vmin=-2, vmax=8, cmap="gray", origin="lower")
     field.set(title=f"One frame of {NIGHT.exposures}, with the movers circled", xlabel="x", ylabel="y")
@@ -79,9 +77,7 @@ def demo(output: str | Path = "xstack-demo", *, overwrite: bool = False, **optio
     """Simulate a night under `output`, search it, and return what was planted beside what was found."""
     folder = Path(output)
     if (folder / "demo.png").exists() and not overwrite:
-        raise InputError(
-            f"{folder} already holds a demo. Replace it with --overwrite, or choose another folder."
-        )
+        raise InputError(f"{folder} already holds a demo. Replace it with --overwrite, or choose another folder.")
     movers = [Mover(x, y, vx, vy, snr / NIGHT.snr_per_count) for x, y, vx, vy, snr in _PLANTED]
     frames = NIGHT.write(folder / "demo-frames", movers)
     motion = Linear(rate=[2, 10] * u.arcsec / u.hour)

@@ -13,9 +13,7 @@ _MOST_ROWS = 40
 
 def _columns(rows: Any, formats: dict[str, str]) -> str:
     cells = {
-        name: [
-            "-" if row[name] is None or row[name] != row[name] else format(row[name], spec) for row in rows
-        ]
+        name: ["-" if row[name] is None or row[name] != row[name] else format(row[name], spec) for row in rows]
         for name, spec in formats.items()
     }
     return "\n".join(Table(cells).pformat(max_lines=-1, max_width=-1))
@@ -31,10 +29,7 @@ def as_json(accounts: list[dict[str, Any]]) -> str:
 
 
 def exposures(accounts: list[dict[str, Any]]) -> str:
-    rows = [
-        {**row, "file": Path(row["file"]).name, "usable": "yes" if row["usable"] else "no"}
-        for row in accounts
-    ]
+    rows = [{**row, "file": Path(row["file"]).name, "usable": "yes" if row["usable"] else "no"} for row in accounts]
     formats = {"file": "", "mjd_utc": ".6f", "exposure_s": "g", "ra": ".5f", "dec": ".5f", "fwhm": ".2f"}
     formats |= {"background": ".5g", "noise": ".4g", "flux_scale": ".3f", "zero_point": ".2f", "usable": ""}
     counts = Counter(note for row in rows for note in row["notes"])
@@ -49,9 +44,7 @@ def exposures(accounts: list[dict[str, Any]]) -> str:
 def cube(dataset: Any, path: str) -> str:
     listed = dataset.attrs["exposures"]
     used = sum(row["usable"] for row in listed)
-    return (
-        f"{path}: {used} of {len(listed)} exposures, on {dataset.sizes['x']} x {dataset.sizes['y']} pixels."
-    )
+    return f"{path}: {used} of {len(listed)} exposures, on {dataset.sizes['x']} x {dataset.sizes['y']} pixels."
 
 
 def plan(summary: dict[str, Any]) -> str:

@@ -35,9 +35,7 @@ class Paths(NamedTuple):
 
 
 @kernel
-def fill_signal(
-    packed: NDArray, unit: int, phases: int, limit: int, scale: float, out: NDArray, start: int
-) -> None:
+def fill_signal(packed: NDArray, unit: int, phases: int, limit: int, scale: float, out: NDArray, start: int) -> None:
     """Write one exposure's clipped, weighted S/N. Both sides of `packed` are multiples of the stride."""
     rows, columns = packed.shape[0] // (unit * phases), packed.shape[1] // (unit * phases)
     line, pitch = np.empty(packed.shape[1], np.int8), columns + PAD
@@ -45,9 +43,7 @@ def fill_signal(
     for y in range(rows * phases):
         row = packed[y * unit]
         for x in range(len(row)):
-            value = (
-                max(min(np.float32(np.int8(row[x])), top), -top) * np.float32(np.uint8(row[x] >> 8)) * factor
-            )
+            value = max(min(np.float32(np.int8(row[x])), top), -top) * np.float32(np.uint8(row[x] >> 8)) * factor
             line[x] = np.int32(np.rint(max(min(value, np.float32(127)), np.float32(-127))))
         for phase in range(phases):
             source = line[phase * unit :]
@@ -61,9 +57,7 @@ def fill_signal(
 
 
 @kernel
-def fill_information(
-    packed: NDArray, step: int, scale: float, dither: float, out: NDArray, start: int
-) -> None:
+def fill_information(packed: NDArray, step: int, scale: float, dither: float, out: NDArray, start: int) -> None:
     """Write one exposure's information at every `step`-th pixel. `dither` unbiases the sum of rounded values."""
     columns = packed.shape[1] // step
     for y in range(packed.shape[0] // step):
@@ -93,12 +87,7 @@ def _sum_rows(
         start, top, height, left, width = layout[first + k]
         u, v = x + path[k, 0], y + path[k, 1]
         terms[k, 0] = start + (v % phases * phases + u % phases) * height * (width + PAD)
-        terms[k, 1], terms[k, 2], terms[k, 3], terms[k, 4] = (
-            v // phases - top,
-            height,
-            u // phases - left,
-            width,
-        )
+        terms[k, 1], terms[k, 2], terms[k, 3], terms[k, 4] = (v // phases - top, height, u // phases - left, width)
     for row in range(rows):
         count = 0
         for k in range(len(path)):
@@ -116,13 +105,7 @@ def _sum_rows(
 
 @kernel
 def _sum_segments(
-    planes: Planes,
-    within: NDArray,
-    between: NDArray,
-    segments: NDArray,
-    area: tuple,
-    out: NDArray,
-    pitch: int,
+    planes: Planes, within: NDArray, between: NDArray, segments: NDArray, area: tuple, out: NDArray, pitch: int
 ) -> NDArray:
     """Sum each segment that has data near `area` (first row, rows, first column, columns, in starts).
 
@@ -137,10 +120,7 @@ def _sum_segments(
         height = rows + between[:, s, 1].max() // phases - y0
         seen = False
         for i in range(segments[s], segments[s + 1]):
-            x, y = (
-                left + x0 + within[i, 0] // phases - layout[i, 3],
-                top + y0 + within[i, 1] // phases - layout[i, 1],
-            )
+            x, y = (left + x0 + within[i, 0] // phases - layout[i, 3], top + y0 + within[i, 1] // phases - layout[i, 1])
             seen |= -width <= x < layout[i, 4] and -height <= y < layout[i, 2]
         if not seen:
             continue
@@ -162,11 +142,7 @@ def _collect(run: NDArray, columns: int, y: int, x: int, template: int, found: N
     """Append the starts of a run (sums, then limits) that pass, and are peaks along the row."""
     for lane in range(min(columns, RUN)):
         value = run[lane]
-        if (
-            value > run[RUN + lane]
-            and value >= run[max(lane - 1, 0)]
-            and value >= run[min(lane + 1, RUN - 1)]
-        ):
+        if value > run[RUN + lane] and value >= run[max(lane - 1, 0)] and value >= run[min(lane + 1, RUN - 1)]:
             if count < len(found):
                 found[count, 0], found[count, 1], found[count, 2] = x + lane, y, template
                 found[count, 3] = 1024 * np.int32(value) // max(run[RUN + lane], 1)
@@ -204,9 +180,7 @@ def screen_area(
         coarse = (top // 2, pairs, left // 2, width // 2)
         b_at = _sum_segments(information, within, between, segments, coarse, b_sums, b_pitch)
         within, between = signal_paths.within[cell], signal_paths.between[first:last]
-        a_at = _sum_segments(
-            signal, within, between, segments, (top, 2 * pairs, left, width), a_sums, a_pitch
-        )
+        a_at = _sum_segments(signal, within, between, segments, (top, 2 * pairs, left, width), a_sums, a_pitch)
         for pair in range(pairs if a_at.shape[1] else 0):
             for m in range(last - first):
                 for x in range(0, width, RUN):
@@ -216,11 +190,7 @@ def screen_area(
                     root = sqrt(convert(maximum(b, least), np.float32))
                     scaled = convert(root * splat(factors[first + m], _HALF_RUN), np.int16)
                     limit = repeat_twice(narrow(scaled, 0, run) + minus_one)
-                    upper, lower, shift = (
-                        splat(np.int8(0), RUN),
-                        splat(np.int8(0), RUN),
-                        2 * pair * a_pitch + x,
-                    )
+                    upper, lower, shift = (splat(np.int8(0), RUN), splat(np.int8(0), RUN), 2 * pair * a_pitch + x)
                     for s in range(a_at.shape[1]):
                         upper += load(a_sums, a_at[m, s] + shift, RUN)
                         lower += load(a_sums, a_at[m, s] + shift + a_pitch, RUN)

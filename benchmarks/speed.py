@@ -1,0 +1,102 @@
+"""`make bench`: speed beside the direct sum, sensitivity beside the reference search, and peak memory.
+
+Needs 15 GB free in the temporary folder. `python -m benchmarks.speed wide night sensitivity memory` runs parts.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from dask.system import CPU_COUNT
+
+import xstack
+from benchmarks.reference import direct_rate, reference_recovers
+from benchmarks.workloads import NIGHT, THRESHOLD, WIDE
+
+REPEATS = 5
+
+
+def _warm_up(workload, folder):
+    """Compile the kernels, which happens once after installation."""
+    small = replace(workload, night=replace(workload.night, shape=(256, 256), exposures=30), planted=5)
+    frames = small.night.write(folder / "warm", small.movers())
+    xstack.search(frames, small.motion, threshold=THRESHOLD, differenced=not small.night.stars_per_mpx)
+
+
+def _compare(workload, source, folder, floor):
+    seconds = []
+    for _ in range(REPEATS):
+        os.sync()
+        start = time.perf_counter()
+        table = xstack.search(source, workload.motion, threshold=THRESHOLD, output=folder / "run", progress=False)
+        seconds.append(time.perf_counter() - start)
+        shutil.rmtree(folder / "run")
+    rate, median = direct_rate(workload, CPU_COUNT), np.median(seconds)
+    direct = workload.reference_samples / rate
+    found = (workload.night.match(workload.movers(), table) >= 0).sum()
+    print(
+        f"{workload.name}: {median:.2f} s ({min(seconds):.2f} to {max(seconds):.2f}) against {direct:.0f} s for the "
+        f"direct sum ({rate / CPU_COUNT:.2e} samples/s on each of {CPU_COUNT} cores): {direct / median:.1f} times "
+        f"as fast; the floor is {floor}. Accepted {found} planted movers and {table['accepted'].sum() - found} others."
+    )
+    return direct / median >= floor
+
+
+def wide(folder):
+    _warm_up(WIDE, folder)
+    cube = xstack.ingest(WIDE.night.write(folder / "frames", WIDE.movers()), folder / "cube", differenced=True)
+    return _compare(WIDE, cube, folder, 200)
+
+
+def night(folder):
+    _warm_up(NIGHT, folder)
+    return _compare(NIGHT, NIGHT.night.write(folder / "frames", NIGHT.movers()), folder, 4)
+
+
+def sensitivity(folder):
+    """The same settings on many more planted movers. `night` is cut to an eighth of its area, and repeated."""
+    shares = []
+    for workload in (WIDE, NIGHT):
+        both = reference = ours = 0
+        for seed in range(6):
+            trial = replace(workload, night=replace(workload.night, shape=(1024, 1024), seed=seed), planted=200)
+            movers = trial.movers()
+            frames = trial.night.write(folder / "frames", movers)
+            cube = xstack.ingest(frames, folder / "cube", differenced=workload is WIDE, overwrite=True)
+            found = trial.night.match(movers, xstack.search(cube, trial.motion, threshold=THRESHOLD)) >= 0
+            wanted = reference_recovers(trial, cube, movers)
+            both, reference, ours = both + (found & wanted).sum(), reference + wanted.sum(), ours + found.sum()
+        shares.append(both / reference)
+        print(f"{workload.name}: {both} of the reference search's {reference} ({shares[-1]:.1%}), and {ours} in all.")
+    return min(shares) >= 0.99
+
+
+def memory(folder):
+    """Peak resident memory of the whole command, on `night` and on parts of its area."""
+    _warm_up(NIGHT, folder)
+    peaks = []
+    for share in (0.1, 0.3, 1):
+        part = NIGHT.with_shape(tuple(round(side * share**0.5) for side in NIGHT.night.shape))
+        frames = part.night.write(folder / "frames", part.movers())
+        options = f"--rate 0:{part.fastest} --rate-unit pix/h --threshold {THRESHOLD} --overwrite".split()
+        # Not the kernel's count for a child, which starts from its parent's peak.
+        code = "import sys, xstack.cli.main as m; m.main(sys.argv[1:]); print(open('/proc/self/status').read())"
+        command = [sys.executable, "-c", code, "search", frames, "-o", folder / "run", *options]
+        status = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        peaks.append(int(status.split("VmHWM:")[1].split()[0]) * 1024)
+        print(f"night, {share:.0%} of its area: {peaks[-1] / 1e9:.2f} GB at the peak.")
+    return max(peaks) < min(4e9, 1.25 * peaks[0])
+
+
+if __name__ == "__main__":
+    parts, met = {part.__name__: part for part in (wide, night, sensitivity, memory)}, []
+    for name in sys.argv[1:] or parts:
+        with tempfile.TemporaryDirectory(prefix="xstack-bench-") as scratch:
+            met.append(parts[name](Path(scratch)))
+    sys.exit(0 if all(met) else "A target was missed.")
