@@ -67,7 +67,7 @@ def sensitivity(folder):
         for seed in range(6):
             trial = replace(workload, night=replace(workload.night, shape=(1024, 1024), seed=seed), planted=200)
             movers = trial.movers()
-            frames = trial.night.write(folder / "frames", movers)
+            frames = trial.night.write(folder / workload.name, movers)
             cube = xstack.ingest(frames, folder / "cube", differenced=workload is WIDE, overwrite=True)
             found = trial.night.match(movers, xstack.search(cube, trial.motion, threshold=THRESHOLD)) >= 0
             wanted = reference_recovers(trial, cube, movers)

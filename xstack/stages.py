@@ -42,7 +42,7 @@ class Context:
 class RefineTask:
     digest: str  # names the task in the ledger
     tracks: NDArray = field(repr=False)
-    shadows: NDArray = field(repr=False)
+    crossings: NDArray = field(repr=False)
 
 
 def search_tile(shared: tuple[Context, Buffers], task: ScreenTask) -> Arrays:
@@ -78,7 +78,7 @@ def search_tile(shared: tuple[Context, Buffers], task: ScreenTask) -> Arrays:
 def refine_tracks(context: Context, task: RefineTask) -> Arrays:
     voxels = min(context.memory_bytes / 20, 1e7)
     return {
-        "tracks": refine(context.images, context.night, task.tracks, task.shadows, context.design.threshold, voxels)
+        "tracks": refine(context.images, context.night, task.tracks, task.crossings, context.design.threshold, voxels)
     }
 
 
@@ -86,36 +86,38 @@ def _gather(results: list[Arrays], dtype: np.dtype) -> NDArray:
     return np.concatenate([np.empty(0, dtype), *(result["tracks"] for result in results)])
 
 
-def _refine_tasks(tracks: NDArray, shadows: NDArray, workers: int) -> list[RefineTask]:
+def _refine_tasks(tracks: NDArray, crossings: NDArray, workers: int) -> list[RefineTask]:
     order = np.lexsort((tracks["state"][:, 0], tracks["state"][:, 1] // 512))  # Neighbours share chunk files.
     count = max(-(-len(order) // _TRACKS_PER_TASK), min(workers, len(order)))
     return [
         RefineTask(
-            xxhash.xxh3_128_hexdigest(tracks[part].tobytes() + shadows[part].tobytes()), tracks[part], shadows[part]
+            xxhash.xxh3_128_hexdigest(tracks[part].tobytes() + crossings[part].tobytes()), tracks[part], crossings[part]
         )
         for part in (np.array_split(order, count) if count else [])
     ]
 
 
 def _refine_all(tracks: NDArray, context: Context, runner: Runner, work: Path) -> NDArray:
-    """Peel and refine, then refine again where a track's shadows came from tracks that proved false."""
+    """Peel and refine, then refine again where a track's crossings came from tracks that proved false."""
     stack, threshold = context.images.model.stack, context.design.threshold
 
-    def refined(chosen: NDArray, shadows: NDArray) -> NDArray:
-        tasks = _refine_tasks(chosen, shadows, runner.workers)
+    def refined(chosen: NDArray, crossings: NDArray) -> NDArray:
+        tasks = _refine_tasks(chosen, crossings, runner.workers)
         return _gather(runner.map("Refining", refine_tracks, context, tasks, work), refined_dtype(len(stack)))
 
     sound = [not vet_curve(a, b, outliers(a, b), stack.least_exposures) for a, b in tracks["curve"]]
-    standing, shadows = peel(tracks, np.array(sound, bool), context.night, context.design.lattice.keep)
-    tracks = refined(tracks[standing], shadows)
+    standing, crossings = peel(tracks, np.array(sound, bool), context.night, context.design.lattice.keep)
+    tracks = refined(tracks[standing], crossings)
     for attempt in range(_MOST_REFINEMENTS):
         tracks = tracks[(np.maximum(tracks["snr"], tracks["raw_snr"]) >= threshold) & (tracks["snr"] > 0)]
-        standing, shadows = peel(tracks, tracks["flags"] == 0, context.night, threshold)
+        standing, crossings = peel(tracks, tracks["flags"] == 0, context.night, threshold)
         tracks = tracks[standing]
-        changed = (tracks["shadow"] != shadows).sum(axis=1) > 1 + len(stack) // 20
+        before = tracks["crossing"]
+        changed = (before["shadow"] != crossings["shadow"]).sum(axis=1) > 1 + len(stack) // 20
+        changed |= np.abs(before["borrowed"] - crossings["borrowed"]) > 0.2
         if attempt == _MOST_REFINEMENTS - 1 or not changed.any():
             break
-        tracks = np.concatenate([tracks[~changed], refined(tracks[changed], shadows[changed])])
+        tracks = np.concatenate([tracks[~changed], refined(tracks[changed], crossings[changed])])
     return tracks
 
 

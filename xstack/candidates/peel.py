@@ -8,6 +8,12 @@ from xstack.candidates.follow import Night
 
 ARM_RADII = (4.0, 6.5)  # in sigmas of the PSF: where a track's surroundings are sampled
 CLEAR, NEAR, COVERED = 0, 1, 2  # how close a stronger track is, in one exposure
+_MOST_BORROWED, _FAINT_SNR = 2.0, 3.0  # the most S/N that is subtracted, and its lender's S/N in one exposure
+
+
+def crossing_dtype(exposures: int) -> np.dtype:
+    """`shadow` is CLEAR, NEAR or COVERED in each exposure, and `borrowed` is S/N from fainter crossings."""
+    return np.dtype([("shadow", "i1", (exposures,)), ("borrowed", "f8")])
 
 
 def positions(state: NDArray, hours: NDArray) -> NDArray:
@@ -19,30 +25,39 @@ def _pair_snr(a: NDArray, b: NDArray) -> float:
     return float(a.sum() / np.sqrt(b.sum() + 1e-30))
 
 
-def peel(tracks: NDArray, sound: NDArray, night: Night, floor: float) -> tuple[NDArray, NDArray]:
-    """Return the indices of the tracks that stand, and how close a stronger one is in each exposure.
+def _neighbours(tracks: NDArray, k: int, near: NDArray, reach: NDArray, hours: NDArray) -> tuple[NDArray, NDArray]:
+    """Those of `near` that come within their `reach` of track k, and their distances from it in each exposure."""
+    relative = tracks["state"][near] - tracks["state"][k]
+    apart, drift = relative[:, :2], relative[:, 2:]
+    closest = np.clip(-(apart * drift).sum(axis=1) / ((drift**2).sum(axis=1) + 1e-30), hours[0], hours[-1])
+    close = np.hypot(*(apart + drift * closest[:, None]).T) < reach[near]
+    return near[close], np.linalg.norm(positions(relative[close], hours), axis=2)
 
-    Only a `sound` track, one that looks like a real mover, casts such a shadow. Any track absorbs its own copies.
+
+def peel(tracks: NDArray, sound: NDArray, night: Night, floor: float) -> tuple[NDArray, NDArray]:
+    """Return the indices of the tracks that stand, and what stronger ones do to each (`crossing_dtype`).
+
+    Any track absorbs its own copies, but only a `sound` one, which looks like a real mover, affects others.
+    A little borrowed S/N is subtracted. Where there is more, the exposures that hold it are left out.
     """
-    if len(tracks) == 0:
-        return np.empty(0, int), np.empty((0, len(night.hours)), np.int8)
-    state, (first, last) = tracks["state"], night.hours[[0, -1]]
-    speed = np.hypot(state[:, 2], state[:, 3])
+    crossings, standing = np.zeros(len(tracks), crossing_dtype(len(night.hours))), np.zeros(len(tracks), bool)
+    state, speed = tracks["state"], np.hypot(*tracks["state"][:, 2:].T)
     radius = tracks["radius"] + speed * np.median(night.exposure_h) / 2
     outer = radius + max(ARM_RADII) * night.sigma
-    reach = speed * max(-first, last) + outer
-    tree, standing, shadows = KDTree(state[:, :2]), np.zeros(len(tracks), bool), {}
+    reach, share = speed * np.abs(night.hours).max() + outer, night.response**2 / (night.response**2).sum()
+    tree, farthest = KDTree(state[:, :2]), reach.max(initial=0)
     for k in np.lexsort((state[:, 0], -tracks["snr"], ~sound)):
-        near = np.array(tree.query_ball_point(state[k, :2], reach[k] + reach.max()), int)
-        near = near[standing[near]]
-        apart, drift = state[near, :2] - state[k, :2], state[near, 2:] - state[k, 2:]
-        closest = np.clip(-(apart * drift).sum(axis=1) / ((drift**2).sum(axis=1) + 1e-30), first, last)
-        near = near[np.hypot(*(apart + drift * closest[:, None]).T) < outer[near]]
-        distance = np.linalg.norm(positions(state[near] - state[k], night.hours), axis=2)
-        covered, beside = distance < radius[near, None], distance < outer[near, None]
-        shadow, (a, b) = covered[sound[near]].any(axis=0), tracks["curve"][k]
-        copy = (covered @ a > 0.8 * a.sum()).any()
-        faded = shadow.any() and tracks["snr"][k] * _pair_snr(a[~shadow], b[~shadow]) < floor * _pair_snr(a, b)
-        if not (copy or faded):
-            standing[k], shadows[k] = True, np.where(shadow, COVERED, NEAR * beside[sound[near]].any(axis=0))
-    return np.array(list(shadows), int), np.array(list(shadows.values()), np.int8)
+        near = np.array(tree.query_ball_point(state[k, :2], reach[k] + farthest), int)
+        near, distance = _neighbours(tracks, k, near[standing[near]], outer, night.hours)
+        (a, b), covered = tracks["curve"][k], distance < radius[near, None]
+        if (covered @ a > 0.8 * a.sum()).any():
+            continue
+        lent = tracks["snr"][near] * (np.exp(-((distance / (2 * night.sigma)) ** 2)) @ share)
+        slight = (lent < _MOST_BORROWED) & (tracks["snr"][near] * np.sqrt(share.max()) < _FAINT_SNR)
+        shadow = covered[sound[near] & ~slight].any(axis=0)
+        beside = (distance < outer[near, None])[sound[near]].any(axis=0)
+        standing[k] = not shadow.any() or tracks["snr"][k] * _pair_snr(a[~shadow], b[~shadow]) >= floor * _pair_snr(
+            a, b
+        )
+        crossings[k] = np.where(shadow, COVERED, NEAR * beside), lent[sound[near] & slight].sum()
+    return np.flatnonzero(standing), crossings[standing]

@@ -1,6 +1,7 @@
 """Refine tracks on the cube's own pixels, and vet them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from xstack.buffers import Buffers
 from xstack.candidates import vet
 from xstack.candidates.fit import Solution, TrackFit, offsets_in, render, trailed_psf
 from xstack.candidates.follow import Night, kept_at, track_dtype
-from xstack.candidates.peel import CLEAR, COVERED
+from xstack.candidates.peel import CLEAR, COVERED, crossing_dtype
 from xstack.candidates.stamps import Stamps, TrackPixels, geometry_for, lay_out
 from xstack.candidates.surroundings import peak_and_arm
 from xstack.likelihood.packed import PackedImages
@@ -30,7 +31,7 @@ class Fitted(NamedTuple):
 def refined_dtype(exposures: int) -> np.dtype:
     """`snr` leaves out the outlying exposures, and `raw_snr` does not. `error` is that of `state`."""
     more = [("raw_snr", "f8"), ("flux", "f8"), ("flux_err", "f8"), ("error", "f8", 4), ("n", "i8"), ("flags", "i8")]
-    return np.dtype(track_dtype(exposures).descr + more + [("shadow", "i1", (exposures,))])
+    return np.dtype(track_dtype(exposures).descr + more + [("crossing", crossing_dtype(exposures))])
 
 
 def _read(images: PackedImages, states: NDArray, voxels: float) -> Iterator[TrackPixels]:
@@ -111,20 +112,22 @@ def _vet(pixels: TrackPixels, night: Night, fitted: Fitted, shadow: NDArray, thr
 
 
 def refine(
-    images: PackedImages, night: Night, tracks: NDArray, shadows: NDArray, threshold: float, voxels: float
+    images: PackedImages, night: Night, tracks: NDArray, crossings: NDArray, threshold: float, voxels: float
 ) -> NDArray:
-    """Refine followed `tracks`, leaving out the exposures in which stronger ones cover them."""
+    """Refine followed `tracks`, allowing for the stronger ones that cross them."""
     model = images.model
     out = np.zeros(len(tracks), refined_dtype(len(model.stack)))
-    out["state"], out["radius"], out["shadow"] = tracks["state"], tracks["radius"], shadows
+    out["state"], out["radius"], out["crossing"] = tracks["state"], tracks["radius"], crossings
     a, b = tracks["curve"].sum(axis=2).T
     out["flux"] = np.maximum(a, 0) / (b + 1e-30) * model.flux_unit
     waiting = np.argsort(np.hypot(*tracks["state"][:, 2:].T), kind="stable")  # Like speeds share a stamp size.
     for _ in range(_MOST_RECUTS):
         moved = []
         for k, pixels in zip(waiting, _read(images, out["state"][waiting], voxels), strict=True):
-            row, free = out[k], shadows[k] != COVERED
-            fitted = best, _, used, centred = _fit(pixels, row["state"].copy(), row["flux"] / model.flux_unit, free)
+            row, free = out[k], crossings["shadow"][k] != COVERED
+            best, stamps, used, centred = _fit(pixels, row["state"].copy(), row["flux"] / model.flux_unit, free)
+            best = replace(best, snr=best.snr - crossings["borrowed"][k])
+            best = replace(best, flux=best.snr / np.sqrt(best.information[0, 0]))
             (a, b), curve = best.curve * free, best.curve * used
             row["state"], row["snr"], row["curve"], row["error"] = (best.state, best.snr, curve, _errors(best, used))
             row["raw_snr"] = a.sum() / np.sqrt(b.sum()) if (used != free).any() else best.snr
@@ -132,7 +135,7 @@ def refine(
             row["n"] = np.count_nonzero(
                 curve[1] > 0.02 * (curve[1] / model.point_response**2).max() * model.point_response**2
             )
-            row["flags"] = _vet(pixels, night, fitted, shadows[k], threshold)
+            row["flags"] = _vet(pixels, night, Fitted(best, stamps, used, centred), crossings["shadow"][k], threshold)
             if not centred and best.snr > threshold - 2:
                 moved.append(k)
         waiting = np.array(moved, int)
