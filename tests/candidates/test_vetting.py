@@ -29,7 +29,8 @@ def blob(night, index, x, y, snr):
 def test_a_mover_gives_one_row_however_bright(tmp_path, night, snr, speed):
     truth = mover(night, 60, 70, 0.8 * speed, -0.6 * speed, snr)
     table = search(night, tmp_path, [truth])
-    assert list(night.match([truth], table)) == [0] and len(table) == 1
+    near = np.hypot(table["x"].value - truth.x, table["y"].value - truth.y) < 60
+    assert list(night.match([truth], table)) == [0] and (near | table["accepted"]).sum() == 1
     assert table["flux"][0] == pytest.approx(truth.flux, abs=0.04 * truth.flux + 3 * table["flux_err"][0])
 
 

@@ -27,5 +27,8 @@ def peak_and_arm(images: PackedImages, night: Night, state: NDArray, used: NDArr
     cutouts = Cutouts(images.pixels.read(exposures, corners[None], (side, side)).ravel(), layout)
     night = night._replace(response=night.response * used, snr_of_code=np.clip(SNR_OF_CODE, -clip, clip))
     a, b = np.array([nearest_pair(cutouts, night, state, dx, dy) for dx, dy in [(0.0, 0.0), *offsets.reshape(-1, 2)]]).T
-    snr = a / np.sqrt(b * kept_at(night, np.hypot(*state[2:])))
-    return float(snr[0]), float(snr[1:].reshape(offsets.shape[:2]).mean(axis=0).max())
+    arm_a, arm_b = (values[1:].reshape(offsets.shape[:2]).sum(axis=0) for values in (a, b))
+    # As a flux, so that a ridge is no fainter for running off the data.
+    flux = np.array([a[0] / b[0], np.max(arm_a / np.maximum(arm_b, 2 * b[0]))])
+    peak, arm = flux * np.sqrt(b[0] / kept_at(night, np.hypot(*state[2:])))
+    return float(peak), float(arm)

@@ -31,8 +31,8 @@ def number(value: Any) -> float | None:
     return result if abs(result) < float("inf") and not isinstance(value, bool) else None
 
 
-def exposure_seconds(header: Header) -> float | None:
-    for key in _LENGTHS:
+def exposure_seconds(header: Header, keys: tuple[str, ...] = _LENGTHS) -> float | None:
+    for key in keys:
         if (length := number(header.get(key))) is not None and length >= 0:
             comment = header.comments[key].lower()
             if re.search(r"\[d\]|\bdays?\b", comment):
@@ -87,10 +87,13 @@ def mid_exposure(header: Header, time_key: str | None) -> tuple[float, str]:
         else:
             part, shift = "start", 0.5
         note = f"time from {key} ({scale.upper()}, {part} of the exposure)"
-        length = exposure_seconds(header)
+        length = exposure_seconds(header, ("TELAPSE", *_LENGTHS))  # Dead time is part of the span.
         if length is None and shift:
             note += "; no exposure time, so this was taken for the middle"
+        to_barycentre = 0.0
+        if str(header.get("TIMEREF")).strip().upper() == "SOLARSYSTEM" and number(header.get("BARYCORR")):
+            to_barycentre, note = float(header["BARYCORR"]), f"{note}, less BARYCORR"
         with iers.conf.set_temp("auto_download", False):
-            return float(time.utc.mjd) + shift * (length or 0) / 86400, note
+            return float(time.utc.mjd) + shift * (length or 0) / 86400 - to_barycentre, note
     looked = time_key.upper() if time_key else "MJD-AVG, DATE-AVG, DATE-OBS, MJD-OBS, JD and others"
     raise InputError(f"no observation time (looked for {looked}). Name the keyword with --time-key.")

@@ -46,8 +46,9 @@ def star_errors(psf_norm: NDArray, response: NDArray) -> NDArray:
 
     A star's wings grow steeply with the seeing, so the error is larger where that is unusual.
     """
-    unusual = np.log(psf_norm / np.median(psf_norm))
-    return (response**2 * (_STAR_ERROR**2 + (1.5 * unusual**2) ** 2)).astype(np.float32)
+    wider = np.log(np.median(psf_norm) / psf_norm)
+    error = 1.5 * wider**2 * (1 + 20 * np.maximum(wider, 0) ** 2)
+    return (response**2 * (_STAR_ERROR**2 + error**2)).astype(np.float32)
 
 
 def smoothing_radius(fwhm: float) -> int:
