@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from xstack.buffers import Buffers
 from xstack.candidates.follow import Night, follow, night_of, track_dtype
-from xstack.candidates.peel import COVERED, peel
+from xstack.candidates.peel import CLEAR, peel
 from xstack.candidates.refine import refine, refined_dtype
 from xstack.candidates.vet import Flag, outliers, vet_curve
 from xstack.cube.stack import Stack
@@ -118,7 +118,7 @@ def _refine_all(tracks: NDArray, context: Context, runner: Runner, work: Path) -
         if attempt == _MOST_REFINEMENTS - 1 or not changed.any():
             break
         tracks = np.concatenate([tracks[~changed], refined(tracks[changed], crossings[changed])])
-    in_halo = (tracks["flags"] & Flag.EXTENDED > 0) & (tracks["crossing"]["shadow"] == COVERED).any(axis=1)
+    in_halo = (tracks["flags"] & Flag.EXTENDED > 0) & (tracks["crossing"]["shadow"] != CLEAR).any(axis=1)
     return tracks[~in_halo]
 
 

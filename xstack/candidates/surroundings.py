@@ -27,8 +27,9 @@ def peak_and_arm(images: PackedImages, night: Night, state: NDArray, used: NDArr
     cutouts = Cutouts(images.pixels.read(exposures, corners[None], (side, side)).ravel(), layout)
     night = night._replace(response=night.response * used, snr_of_code=np.clip(SNR_OF_CODE, -clip, clip))
     a, b = np.array([nearest_pair(cutouts, night, state, dx, dy) for dx, dy in [(0.0, 0.0), *offsets.reshape(-1, 2)]]).T
-    arm_a, arm_b = (values[1:].reshape(offsets.shape[:2]).sum(axis=0) for values in (a, b))
-    # As a flux, so that a ridge is no fainter for running off the data.
-    flux = np.array([a[0] / b[0], np.max(arm_a / np.maximum(arm_b, 2 * b[0]))])
-    peak, arm = flux * np.sqrt(b[0] / kept_at(night, np.hypot(*state[2:])))
-    return float(peak), float(arm)
+    kept = kept_at(night, np.hypot(*state[2:]))
+    arm_a, arm_b = (values[1:].reshape(offsets.shape[:2]) for values in (a, b))
+    # Where a ridge runs off the data, the parallel tracks that are left speak for all.
+    cover = np.maximum(np.minimum(arm_b / b[0], 1).sum(axis=0), len(arm_b) / 2)
+    arm = (arm_a / np.sqrt(arm_b * kept)).sum(axis=0) / cover
+    return float(a[0] / np.sqrt(b[0] * kept)), float(arm.max())

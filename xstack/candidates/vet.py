@@ -39,7 +39,6 @@ _SIGNIFICANCE = 3.0
 # and 0.67 outside any third.
 _HALF_RATIO, _REST_RATIO = 0.4, 0.5
 _PSF_WING, _ARM_NOISE = 0.06, 0.52  # of the mean of four parallel tracks
-_ARM_SIGNIFICANCE = 3.4  # The best of several directions is taken.
 _FLARE = 3.0  # No real exposure is brighter than this many times the median, give or take its noise.
 
 
@@ -138,5 +137,5 @@ def vet_shape(snr: float, arm: float, threshold: float) -> Flag:
 
     A comet does: its coma has under half of the peak's S/N at that distance.
     """
-    beyond_psf = arm - _PSF_WING * snr > _ARM_SIGNIFICANCE * _ARM_NOISE
+    beyond_psf = arm - _PSF_WING * snr > _SIGNIFICANCE * _ARM_NOISE
     return Flag.EXTENDED if beyond_psf and (snr - arm < threshold or arm > 0.6 * snr) else Flag(0)
