@@ -1,4 +1,4 @@
-"""Every variable of a cube, declared once. Validation and `docs/formats.md` come from here."""
+"""Every variable of a cube, declared once. Validation comes from here, and a test holds `docs/formats.md` to it."""
 
 from typing import NamedTuple
 
