@@ -59,21 +59,29 @@ def night(folder):
     return _compare(NIGHT, NIGHT.night.write(folder / "frames", NIGHT.movers()), folder, 4)
 
 
+def _apart(night, movers):
+    """Whether each mover stays two FWHM from all others. The reference search credits a blend to both."""
+    paths = np.array([m.x + 1j * m.y + (m.vx + 1j * m.vy) * night.hours for m in movers])
+    return (np.abs(paths[:, None] - paths).min(axis=2) < 2 * night.fwhm).sum(axis=1) == 1
+
+
 def sensitivity(folder):
     """The same settings on many more planted movers. `night` is cut to an eighth of its area, and repeated."""
     shares = []
     for workload in (WIDE, NIGHT):
-        both = reference = ours = 0
-        for seed in range(6):
+        outcomes = []
+        for seed in range(8):
             trial = replace(workload, night=replace(workload.night, shape=(1024, 1024), seed=seed), planted=200)
             movers = trial.movers()
             frames = trial.night.write(folder / workload.name, movers)
             cube = xstack.ingest(frames, folder / "cube", differenced=workload is WIDE, overwrite=True)
             found = trial.night.match(movers, xstack.search(cube, trial.motion, threshold=THRESHOLD)) >= 0
-            wanted = reference_recovers(trial, cube, movers)
-            both, reference, ours = both + (found & wanted).sum(), reference + wanted.sum(), ours + found.sum()
-        shares.append(both / reference)
-        print(f"{workload.name}: {both} of the reference search's {reference} ({shares[-1]:.1%}), and {ours} in all.")
+            outcomes.append([found, reference_recovers(trial, cube, movers), _apart(trial.night, movers)])
+        found, wanted, apart = np.concatenate(outcomes, axis=1)
+        for name, chosen in (("with blends", wanted), ("without", wanted & apart)):
+            print(f"{workload.name}, {name}: {found[chosen].sum()} of the reference search's {chosen.sum()}.")
+        print(f"{workload.name}: {found.sum()} in all.")
+        shares.append(found[wanted & apart].mean())
     return min(shares) >= 0.99
 
 

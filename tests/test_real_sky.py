@@ -28,3 +28,10 @@ def test_each_listed_mover_is_accepted_once(lowell):
 
 def test_almost_nothing_is_accepted_where_nothing_moves(lowell):
     assert xstack.search(lowell, xstack.Linear(rate=RATE, angle=[280, 20] * u.deg))["accepted"].sum() <= 1
+
+
+@pytest.mark.parametrize("count", [4, 6, 9])
+def test_a_few_real_frames_give_no_false_tracks(count):
+    files = sorted((DATA / "lowell_5945" / "calibrated").iterdir())
+    files = [files[index] for index in np.linspace(1, len(files) - 2, count).astype(int)]
+    assert xstack.search(files, xstack.Linear(RATE, [280, 20]))["accepted"].sum() <= 1

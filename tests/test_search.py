@@ -111,7 +111,7 @@ def test_an_interrupted_search_resumes_and_refuses_other_settings(plain, tmp_pat
 
 
 @pytest.mark.parametrize("index", [0, 7])
-@pytest.mark.parametrize("damage", ["truncated", "blank", "cloud", "elsewhere", "no time"])
+@pytest.mark.parametrize("damage", ["truncated", "blank", "cloud", "elsewhere", "no time", "1970", "bad WCS"])
 def test_one_ruined_exposure_is_set_aside(awkward, tmp_path, caplog, damage, index):
     def edit(number, hdu):
         if number == index and damage == "blank":
@@ -122,6 +122,10 @@ def test_one_ruined_exposure_is_set_aside(awkward, tmp_path, caplog, damage, ind
             hdu.header["CRVAL2"] = -30.0
         elif number == index and damage == "no time":
             del hdu.header["DATE-OBS"]
+        elif number == index and damage == "1970":
+            hdu.header["DATE-OBS"] = "1970-01-01T00:00:00"
+        elif number == index and damage == "bad WCS":
+            hdu.header["CRPIX1"] += 60
 
     frames = write(awkward.night, tmp_path, awkward.movers, edit)
     ruined = frames / name_of(index)
@@ -132,6 +136,31 @@ def test_one_ruined_exposure_is_set_aside(awkward, tmp_path, caplog, damage, ind
     found, before = accepted(table), accepted(awkward.table)
     assert len(found) == len(before)
     assert found["rate_ra"] == pytest.approx(before["rate_ra"], abs=0.2)
+    if table.meta["reference_file"].endswith(name_of(0)):
+        assert found["flux"][0] == pytest.approx(before["flux"][0], rel=0.02)
+    else:
+        assert index == 0 and damage not in ("blank", "cloud")
+
+
+def test_positions_stay_on_the_grid_of_a_cloudy_reference(tmp_path):
+    def edit(index, hdu):
+        if index:
+            hdu.header["CRPIX1"] += 3
+        else:
+            hdu.data[:] = np.random.default_rng(0).normal(hdu.data, 200)
+
+    night = Night(shape=(256, 256), exposures=16, dither_px=5, stars_per_mpx=2000, seed=6)
+    movers = [mover(night, 120, 130, 7, 4, 100)]
+    table = xstack.search(write(night, tmp_path, movers, edit), pixels(3, 12))
+    assert list(night.match(movers, table, 0.4)) == [0]
+
+
+@pytest.mark.parametrize("exposures", [3, 4, 6])
+def test_short_stacks_find_bright_movers_and_no_stars(tmp_path, exposures):
+    night = Night(exposures=exposures, seeing_change=0.15, moffat_beta=3.5, dither_px=5, stars_per_mpx=2000, seed=2)
+    movers = [mover(night, 60, 70, 7, 4, 3000), mover(night, 190, 170, -6, 6, 60)]
+    table = xstack.search(write(night, tmp_path, movers), pixels(3, 15))
+    assert list(night.match(movers, table)) == list(np.flatnonzero(table["accepted"]))
 
 
 def test_the_angle_runs_from_north_through_east(plain):

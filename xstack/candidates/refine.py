@@ -97,13 +97,14 @@ def _vet(pixels: TrackPixels, night: Night, fitted: Fitted, shadow: NDArray, thr
     curve = best.curve * used
     a, b = best.curve * (shadow != COVERED)
     flags = vet.vet_curve(a, b, ~used, model.stack.least_exposures)
-    # Where starlight has taken much of the information, the errors are a guess and no S/N is proof.
+    # Where starlight has taken much of the information, the errors are a guess, and only clean sky is proof.
     blank = kept_at(night, np.hypot(*best.state[2:])) * (model.point_response**2)[curve[1] > 0].sum()
-    buried = best.information[0, 0] < 0.6 * blank
+    clean_a, clean_b = curve @ ~(stamps.starry | stamps.clipped)
+    buried = best.information[0, 0] < 0.6 * blank and clean_a <= 1.5 * threshold * np.sqrt(clean_b)
     flags |= vet.vet_place(model.stack, best.state, curve, stamps, min(best.snr / threshold, 1.9 if buried else np.inf))
     if best.snr > _DAZZLING * threshold:
         return flags  # Its own wings and its trough in the template are all that surround it.
-    if best.snr < threshold:
+    if best.snr < threshold or (best.snr < 2 * threshold and vet.leans_on_flares(*curve, best.snr / threshold)):
         return flags | vet.Flag.FEW_EXPOSURES
     clip = max(4.0, 1.5 * best.flux * float(np.sqrt(curve[1].max())))
     clear = used & (shadow == CLEAR)

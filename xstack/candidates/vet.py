@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 from scipy.spatial import KDTree
+from scipy.special import ndtri
 
 from xstack.candidates.peel import positions
 from xstack.candidates.stamps import Stamps
@@ -39,6 +40,7 @@ _SIGNIFICANCE = 3.0
 # and 0.67 outside any third.
 _HALF_RATIO, _REST_RATIO = 0.4, 0.5
 _PSF_WING, _ARM_NOISE = 0.06, 0.52  # of the mean of four parallel tracks
+_FLARE_CHANCE = 0.03  # that a steady source has an exposure that looks oddly bright
 _FLARE = 3.0  # No real exposure is brighter than this many times the median, give or take its noise.
 
 
@@ -96,6 +98,24 @@ def vet_curve(a: NDArray, b: NDArray, spoiled: NDArray, least_exposures: int) ->
     if halves or _lacks(a, b, sum_a[-1] - sum_a[4:] + sum_a[:-4], sum_b[-1] - sum_b[4:] + sum_b[:-4], _REST_RATIO):
         flags |= Flag.HALVES_DISAGREE
     return flags
+
+
+def leans_on_flares(a: NDArray, b: NDArray, excess: float) -> bool:
+    """Whether a track, `excess` times the threshold, would fall under it without its oddly bright exposures.
+
+    Among few exposures, one faint cosmic ray and lucky noise make a track, and it is too faint for `outliers`.
+    """
+    a, b = a[b > 0], b[b > 0]
+    least = a.sum() / np.sqrt(b.sum()) / excess
+    while len(a) > 2:
+        flux = a.sum() / b.sum()
+        pull = (a / b - flux) / np.sqrt(np.maximum(1 / b - 1 / b.sum(), 1e-30))
+        if pull.max() < -ndtri(_FLARE_CHANCE / len(a)):
+            break
+        a, b = np.delete(a, pull.argmax()), np.delete(b, pull.argmax())
+        if a.sum() < least * np.sqrt(b.sum()):
+            return True
+    return False
 
 
 def _needs(a: NDArray, b: NDArray, suspect: NDArray, least_rest: float) -> bool:

@@ -48,7 +48,7 @@ def _measure(
         frame.problem = str(result["problem"])
         frame.notes.extend(map(str, result.get("notes", ())))
     survey.require_enough(frames)
-    scales, zero_point = survey.flux_scales(placed, results, layout.job.reading)
+    scales, zero_point = survey.flux_scales(placed, results, layout.job)
     survey.require_enough(frames)
     return [{**result, "flux_scale": scale} for result, scale in zip(results, scales, strict=True)], zero_point
 

@@ -52,7 +52,7 @@ def place_by_wcs(frame: Frame, reference: Frame) -> Placement:
     return placement
 
 
-def _common_shift(xy: NDArray, anchor: NDArray, reach: float, tolerance: float) -> NDArray | None:
+def common_shift(xy: NDArray, anchor: NDArray, reach: float, tolerance: float) -> NDArray | None:
     """The shift on which most pairs of bright stars agree, if that is beyond chance."""
     shifts = (anchor[:150, None] - xy[:150]).reshape(-1, 2)
     shifts = shifts[np.abs(shifts).max(axis=1) <= reach]
@@ -69,7 +69,7 @@ def refine_on_stars(placement: Placement, stars: Stars, anchor: NDArray, reach: 
     """Move an exposure so that its stars fall on the `anchor` stars. None if they do not match."""
     xy, box = placement.to_reference()(stars.xy), placement.footprint
     tolerance = max(1.0, stars.fwhm / 2)
-    shift = _common_shift(xy, anchor, reach, tolerance)
+    shift = common_shift(xy, anchor, reach, tolerance)
     if shift is None:
         return None
     tree, degree, correction = KDTree(anchor), 0, shift[None]

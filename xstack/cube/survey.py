@@ -13,13 +13,14 @@ from xstack.cube.chunks import Box
 from xstack.cube.exposure import Anchor, Job, Slot, anchor_task, header_task, placement_task
 from xstack.cube.header import Frame
 from xstack.cube.photometry import scales_from_stars
-from xstack.cube.register import WCS_ERROR, Placement
+from xstack.cube.register import WCS_ERROR, Placement, common_shift
 from xstack.cube.table import apply_table
 from xstack.errors import InputError
 from xstack.settings import Reading
 from xstack.tasks import Arrays, Runner
 
 _ANCHOR_TRIES = 6
+_MISDATED_DAYS = 100
 
 
 def read_frames(files: list[Path], reading: Reading, runner: Runner) -> list[Frame]:
@@ -65,28 +66,57 @@ def _set_aside_strays(frames: list[Frame]) -> None:
             located[index].problem = f"points {apart[index] / 3600:.2f} degrees from the nearest other exposure."
 
 
+def _set_aside_misdated(frames: list[Frame]) -> None:
+    """Set aside an exposure whose time is far from all the others', as after a clock's reset."""
+    mjd = np.array([frame.mjd_utc for frame in frames], float)
+    low, middle, high = np.quantile(mjd, [0.25, 0.5, 0.75], method="nearest")
+    far = np.abs(mjd - middle) > max(_MISDATED_DAYS, 20 * (high - low))
+    for index in np.flatnonzero(far) if len(frames) > 3 else ():
+        frames[index].problem = f"its time is {abs(mjd[index] - middle):.0f} days from that of most exposures."
+
+
 @dataclass(frozen=True)
 class Layout:
     job: Job
     slots: list[Slot]
 
 
-def _choose_anchor(job: Job, slots: list[Slot], runner: Runner) -> Anchor:
-    """The reference exposure, unless it shows few stars and one of a few others shows many more."""
+def _misplaced(job: Job, stars: Arrays, others: list[Slot], runner: Runner) -> bool:
+    """Whether the next two exposures both find the reference's `stars` far from where its WCS puts them."""
+    for slot in others:
+        [theirs] = runner.map("Finding stars", anchor_task, job, [slot])
+        shift = common_shift(stars["xy"], theirs["xy"], np.inf, max(1.0, float(stars["fwhm"]) / 2))
+        if shift is None or np.abs(shift).max() < WCS_ERROR:
+            return False
+    return len(others) == 2
+
+
+def _choose_anchor(job: Job, slots: list[Slot], runner: Runner) -> Anchor | None:
+    """The reference exposure, unless it shows few stars and one of a few others shows many more.
+
+    None if the reference cannot be registered.
+    """
     tries = [slots[index] for index in np.unique(np.linspace(0, len(slots) - 1, _ANCHOR_TRIES).astype(int))]
-    found = [anchor_task(job, tries[0])]
+    found = runner.map("Finding stars", anchor_task, job, tries[:1])
+    if job.reference.wcs and _misplaced(job, found[0], slots[1:3], runner):
+        return None
     if len(found[0]["xy"]) < 20:
         found += runner.map("Finding stars", anchor_task, job, tries[1:])
     counts = np.array([len(result["xy"]) for result in found])
     best = int(np.argmax(counts >= counts.max() / 2))
     if counts[best] == 0:
         return Anchor()
-    return Anchor(tries[best].frame.file, found[best]["xy"], float(found[best]["fwhm"]))
+    xy, fwhm = found[best]["xy"], float(found[best]["fwhm"])
+    reach = WCS_ERROR if job.reference.wcs else max(job.reference.shape) / 2
+    if best and (shift := common_shift(found[0]["xy"], xy, reach, max(1.0, fwhm / 2))) is not None:
+        return Anchor(tries[0].frame.file, xy - shift, fwhm)  # The grid stays the reference's own.
+    return Anchor(tries[best].frame.file, xy, fwhm)
 
 
 def lay_out(frames: list[Frame], reading: Reading, runner: Runner) -> Layout:
     """Choose the reference exposure and a canvas that covers every exposure."""
     _set_aside_strays(require_enough(frames))
+    _set_aside_misdated(require_enough(frames))
     usable = require_enough(frames)
     located = [frame for frame in usable if frame.wcs]
     reference = located[0] if 2 * len(located) >= len(usable) else usable[0]
@@ -99,9 +129,11 @@ def lay_out(frames: list[Frame], reading: Reading, runner: Runner) -> Layout:
     slots = [Slot(index, *pair) for index, pair in enumerate(placed)]
     job = Job(reading, reference)
     if not reading.differenced:
-        job = replace(
-            job, anchor=_choose_anchor(job, [slot for slot in slots if slot.frame.wcs or not reference.wcs], runner)
-        )
+        anchor = _choose_anchor(job, [slot for slot in slots if slot.frame.wcs or not reference.wcs], runner)
+        if anchor is None:
+            reference.problem = f"mispointed: its stars are over {WCS_ERROR} px from where its WCS puts them."
+            return lay_out(frames, reading, runner)
+        job = replace(job, anchor=anchor)
     boxes = np.array([slot.placement.footprint for slot in slots])
     canvas = Box(*(int(edge) for edge in (boxes[:, 0].min(), boxes[:, 1].max(), boxes[:, 2].min(), boxes[:, 3].max())))
     if job.anchor.xy is not None:
@@ -111,9 +143,9 @@ def lay_out(frames: list[Frame], reading: Reading, runner: Runner) -> Layout:
     return Layout(replace(job, canvas=canvas), slots)
 
 
-def flux_scales(frames: list[Frame], results: list[Arrays], reading: Reading) -> tuple[NDArray, Any]:
+def flux_scales(frames: list[Frame], results: list[Arrays], job: Job) -> tuple[NDArray, Any]:
     """Each exposure's flux scale, and the zero point of scale 1. Sets aside those whose scale is unknown."""
-    usable = np.array([not frame.problem for frame in frames])
+    reading, reference, usable = job.reading, job.reference, np.array([not frame.problem for frame in frames])
     zero_points = np.array([frame.zero_point for frame in frames], float)
     catalogues = [result.get("stars", np.empty((0, 4))) for result in results]
     fwhm = float(np.median([result["fwhm"] for result in results if "fwhm" in result]))
@@ -134,8 +166,11 @@ def flux_scales(frames: list[Frame], results: list[Arrays], reading: Reading) ->
     usable &= np.isfinite(scales)
     scales = np.where(usable, scales / scales[usable][0], np.nan)
     stated = (zero_points - 2.5 * np.log10(scales))[usable & np.isfinite(zero_points)]
-    if reading.zero_point is not None or len(stated) == 0:
+    if len(stated) == 0:
         return scales, reading.zero_point
     # Headers that repeat one nominal value know nothing of cloud, so it holds for the clearest exposures.
     nominal = np.ptp(zero_points[usable & np.isfinite(zero_points)]) == 0
-    return scales, float(np.quantile(stated, 0.1 if nominal else 0.5))
+    zero_point = float(np.quantile(stated, 0.1 if nominal else 0.5))
+    if reference.problem and reference.zero_point is not None and not nominal:
+        scales, zero_point = scales * 10 ** (0.4 * (zero_point - reference.zero_point)), reference.zero_point
+    return scales, zero_point if reading.zero_point is None else reading.zero_point

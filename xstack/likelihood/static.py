@@ -17,7 +17,8 @@ from xstack.simd import kernel
 _MOST_TERMS = 6
 _EXPOSURES_PER_TERM = 5
 _OUTLIER = 4.5
-_STAR_ERROR = 0.02  # of the starlight
+_STAR_ERROR, _WORST_CHANGE = 0.02, 0.2  # of the starlight
+_PIXELS_IN_ERROR = 4  # that err together, which the filter then adds up
 _BLOCK = 64
 _ZERO, _ONE, _PER_STEP = np.float32(0), np.float32(1), np.float32(1 / WEIGHT_STEPS)
 
@@ -30,25 +31,36 @@ class StaticSky:
     inverse_precision: NDArray  # the variance of the template; 0 where it has no data
 
 
-def seeing_design(psf: NDArray, response: NDArray) -> NDArray:
-    """The regressors (exposure, term), given each exposure's response to flux in units of its noise."""
+def _seeing_modes(psf: NDArray, response: NDArray) -> tuple[NDArray, NDArray, NDArray]:
+    """The mean PSF, each exposure's weighted difference from it, and the modes that there are exposures to fit."""
     flat = psf.reshape(len(psf), -1).astype(float)
     mean = response**2 @ flat / (response**2).sum()
-    changes = response[:, None] * (flat - mean) / mean.max()
+    changes = response[:, None] * (flat - mean)
     sample = changes[:: max(1, len(changes) // 200)]
-    modes = np.linalg.svd(sample, full_matrices=False)[2][: min(_MOST_TERMS - 1, len(psf) // _EXPOSURES_PER_TERM)]
-    terms = changes @ modes.T * np.abs(modes).max(axis=1, initial=0)
+    count = min(_MOST_TERMS - 1, len(psf) // _EXPOSURES_PER_TERM)
+    return mean, changes, np.linalg.svd(sample, full_matrices=False)[2][:count]
+
+
+def seeing_design(psf: NDArray, response: NDArray) -> NDArray:
+    """The regressors (exposure, term), given each exposure's response to flux in units of its noise."""
+    mean, changes, modes = _seeing_modes(psf, response)
+    terms = changes @ modes.T * np.abs(modes).max(axis=1, initial=0) / mean.max()
     return np.column_stack([response, terms]).astype(np.float32)
 
 
-def star_errors(psf_norm: NDArray, response: NDArray) -> NDArray:
+def star_errors(psf: NDArray, response: NDArray) -> NDArray:
     """The variance that unit starlight adds to each exposure, because the fit cannot follow it exactly.
 
-    A star's wings grow steeply with the seeing, so the error is larger where that is unusual.
+    A star's wings grow steeply with the seeing, so the error is larger where that is unusual. With few
+    exposures, it is mostly the changes of the PSF for which no term can be spared.
     """
-    wider = np.log(np.median(psf_norm) / psf_norm)
+    mean, changes, modes = _seeing_modes(psf, response)
+    unfitted = ((changes - changes @ modes.T @ modes) ** 2).sum(axis=1) / (mean**2).sum()
+    power = (psf**2).sum(axis=(1, 2))
+    wider = np.log(np.median(power) / power) / 2
     error = 1.5 * wider**2 * (1 + 20 * np.maximum(wider, 0) ** 2)
-    return (response**2 * (_STAR_ERROR**2 + error**2)).astype(np.float32)
+    missed = (unfitted + unfitted.mean()) * _PIXELS_IN_ERROR * (1 - len(modes) / (_MOST_TERMS - 1))
+    return (response**2 * (_STAR_ERROR**2 + error**2) + missed).astype(np.float32)
 
 
 def smoothing_radius(fwhm: float) -> int:
@@ -135,8 +147,9 @@ def _clip(residual: NDArray, weights: NDArray, kept: NDArray) -> bool:
             below[p] += _ZERO if up else square
             n_above[p] += used if up else _ZERO
             n_below[p] += _ZERO if up else used
+    contrast = min(2.5, 0.8 * (len(residual) - 1))  # One outlier among n is n - 1 times the others' residuals.
     for p in range(_BLOCK):
-        upper, lower = 2.5**2 * below[p] / n_below[p], 4.0**2 * above[p] / n_above[p]
+        upper, lower = contrast**2 * below[p] / n_below[p], 4.0**2 * above[p] / n_above[p]
         above[p], below[p] = max(3.5**2, upper), max(_OUTLIER**2, lower)
     changes = np.float32(0)
     for i in range(len(residual)):
@@ -220,8 +233,9 @@ def _strengths(design: NDArray) -> NDArray:
 
 
 def _on_star(design: NDArray, precision: NDArray, starlight: NDArray) -> NDArray:
-    """Where the seeing terms matter: their prior is not much narrower than the noise."""
-    return starlight**2 * precision * max(float(_strengths(design)[1:].sum()), _STAR_ERROR**2) > 0.25
+    """Where the seeing matters: its terms' prior, or with no terms its worst, is not much under the noise."""
+    strength = float(_strengths(design)[1:].sum()) if design.shape[1] > 1 else _WORST_CHANGE**2
+    return starlight**2 * precision * max(strength, _STAR_ERROR**2) > 0.25
 
 
 def term_variances(design: NDArray, inverse_precision: NDArray, starlight: NDArray) -> NDArray:

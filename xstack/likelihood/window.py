@@ -49,7 +49,7 @@ class NoiseModel:
 
     @cached_property
     def star_errors(self) -> NDArray:
-        return star_errors(self.stack.psf_norm, self.response)
+        return star_errors(self.stack.psf, self.response)
 
     @property
     def halo(self) -> int:
