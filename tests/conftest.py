@@ -1,14 +1,34 @@
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 
 import xstack
+from tests import host_cuda
 from tests.helpers import LopsidedNight, mover, pixels, write
+from xstack import devices, gpu
 from xstack.synthetic import Night
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module", params=["cuda on the host", pytest.param("gpu", marks=pytest.mark.gpu)])
+def cuda(request):
+    """The CUDA path, with its source compiled for this CPU, or on a real GPU."""
+    if request.param == "gpu":
+        assert devices.gpu_problem() == ""
+        yield None
+    else:
+        with host_cuda.installed() as device:
+            yield device
+
+
+@pytest.fixture(scope="module", params=["cpu", "cuda on the host", pytest.param("gpu", marks=pytest.mark.gpu)])
+def place(request):
+    with host_cuda.installed() if request.param == "cuda on the host" else nullcontext():
+        yield (lambda *arrays: nullcontext(arrays)) if request.param == "cpu" else gpu.holding
 
 
 @pytest.fixture(scope="session")

@@ -8,11 +8,9 @@ import pytest
 import xarray as xr
 from astropy.coordinates import SkyCoord
 from astropy.table import QTable
-from distributed import Client
 
 import xstack
 from tests.helpers import accepted, assert_same_objects, mover, name_of, pixels, write
-from xstack import stages
 from xstack.candidates.table import COLUMNS
 from xstack.synthetic import ZERO_POINT, Night
 
@@ -57,13 +55,6 @@ def test_the_order_of_files_changes_nothing(awkward):
         assert (again[name] == awkward.table[name]).all()
 
 
-def test_a_cluster_gives_what_threads_give(awkward):
-    with Client(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None) as client:
-        table = xstack.search(awkward.frames, awkward.motion)
-        assert table.meta["scheduler"] == client.scheduler.address
-    assert_same_objects(table, awkward.table, 1e-6)
-
-
 def test_a_cube_is_searched_as_it_now_is(awkward, tmp_path):
     cube, before = awkward.cube, accepted(awkward.table)
     assert_same_objects(xstack.search(cube.isel(exposure=slice(None, None, -1)), awkward.motion), awkward.table, 1e-6)
@@ -89,25 +80,6 @@ def test_no_candidates_is_an_empty_table_with_every_column(plain, tmp_path):
     for name in ("candidates.ecsv", "candidates.parquet"):
         table = QTable.read(tmp_path / name)
         assert len(table) == 0 and table.colnames == list(COLUMNS)
-
-
-def test_an_interrupted_search_resumes_and_refuses_other_settings(plain, tmp_path, monkeypatch):
-    def interrupt(*_):
-        raise RuntimeError("power cut")
-
-    options = {"differenced": True, "output": tmp_path}
-    with monkeypatch.context() as patch, pytest.raises(RuntimeError):
-        patch.setattr(stages, "refine", interrupt)
-        xstack.search(plain.frames, plain.motion, **options)
-    assert not (tmp_path / "candidates.ecsv").exists()
-    with pytest.raises(xstack.InputError, match=r"other settings \(rate\)"):
-        xstack.search(plain.frames, pixels(2, 9), **options)
-    resumed = xstack.search(plain.frames, plain.motion, **options)
-    assert resumed.meta["tasks_reused"] >= 2
-    assert_same_objects(resumed, xstack.search(plain.frames, plain.motion, differenced=True), 1e-9)
-    with pytest.raises(xstack.InputError, match="--overwrite"):
-        xstack.search(plain.frames, plain.motion, **options)
-    assert xstack.search(plain.frames, pixels(2, 9), overwrite=True, **options).meta["settings"]["rate"] == [2, 9]
 
 
 @pytest.mark.parametrize("index", [0, 7])

@@ -3,43 +3,46 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import xarray as xr
 from astropy.table import QTable
 from dask.base import tokenize
 
-from xstack.candidates.table import make_table, write_table
+from xstack.candidates.table import RESULT, make_table, write_table
+from xstack.cube import store
+from xstack.cube.chunks import ChunkFiles
 from xstack.cube.ingest import describe_files, ingest_files, signature
-from xstack.cube.inputs import Inputs, as_names, find_files
+from xstack.cube.inputs import Inputs, as_paths, find_files
 from xstack.cube.schema import validate
 from xstack.cube.stack import Stack, stack_of
-from xstack.cube.store import is_cube, open_cube
 from xstack.engine.plan import Plan, make_plan
-from xstack.errors import InputError
+from xstack.errors import InputError, RunError
 from xstack.likelihood.images import lazy_images
 from xstack.motion.linear import Linear
+from xstack.paths import Location, Name, resolve
 from xstack.settings import Detection, Reading, Resources, split_options
 from xstack.stages import find_tracks
-from xstack.tasks import Runner, open_runner, workspace
+from xstack.tasks import SHARE_IT, Runner, open_runner
 from xstack.version import __version__
+from xstack.workspace import Workspace, workspace
 
 RESULT_FORMAT = 1
 Source = xr.Dataset | Inputs
 
 
-def _resolve(source: Source, reading: Reading) -> xr.Dataset | list[Path]:
+def _resolve(source: Source, reading: Reading) -> xr.Dataset | list[Location]:
     """A cube, or the FITS files from which to make one."""
     if not isinstance(source, xr.Dataset):
-        names = as_names(source)
-        if not any(map(is_cube, names)):
-            return find_files(names)
-        if len(names) > 1:
+        paths = as_paths(source)
+        if not any(store.is_cube(path) for path in paths if not path.is_file()):
+            return find_files(paths)
+        if len(paths) > 1:
             raise InputError("Give one cube, or FITS files: a cube cannot be combined with other input.")
-        source = open_cube(names[0])
+        source = store.open_cube(paths[0])
     validate(source)
     for name in ("fwhm", "table", "time_key", "hdu", "site"):
         if getattr(reading, name) not in (None, source.attrs.get("made_from", {}).get(name)):
@@ -47,7 +50,7 @@ def _resolve(source: Source, reading: Reading) -> xr.Dataset | list[Path]:
     return source
 
 
-def ingest(inputs: Inputs, output: str | Path, *, overwrite: bool = False, **options: Any) -> xr.Dataset:
+def ingest(inputs: Inputs, output: Name, *, overwrite: bool = False, **options: Any) -> xr.Dataset:
     """Read FITS exposures into a Zarr cube at `output`, and open it.
 
     `inputs` are files, folders or globs. `options` are those of `Reading` and `Resources`.
@@ -57,7 +60,7 @@ def ingest(inputs: Inputs, output: str | Path, *, overwrite: bool = False, **opt
     if isinstance(files, xr.Dataset):
         raise InputError("The input is already a cube. Search it as it is.")
     with open_runner(resources) as runner:
-        return ingest_files(files, _local(output), reading, runner, overwrite=overwrite)
+        return ingest_files(files, resolve(output), reading, runner, overwrite=overwrite)
 
 
 def info(source: Source, **options: Any) -> list[dict[str, Any]]:
@@ -78,79 +81,101 @@ def likelihood_images(cube: xr.Dataset, *, differenced: bool = False) -> xr.Data
     return lazy_images(cube, stack_of(cube, differenced=differenced))
 
 
-def _local(path: str | Path) -> Path:
-    if "://" in str(path):
-        raise InputError(f"{path}: the output must be a path on a disk, not a URL.")
-    return Path(path).expanduser().resolve()
+def _scratch(found: xr.Dataset | list[Location], work: Workspace, runner: Runner) -> Location:
+    """A folder that the workers share: the job's own, else one beside the cube, else one in the current folder."""
+    if runner.resources.scratch is not None:
+        places = [resolve(runner.resources.scratch)]
+    else:
+        source = store.source_of(found) if isinstance(found, xr.Dataset) else None
+        places = [work.root, *([source.parent] if source else []), resolve(".")]
+    causes = []
+    for place in places:
+        causes.append(runner.unshared(folder := place / work.name))
+        if not causes[-1]:
+            work.adopt(folder)
+            return folder
+    raise InputError(f"{causes[0]}. Name a place for temporary files with --scratch. {SHARE_IT}")
+
+
+@dataclass(frozen=True)
+class _Job:
+    """A search that is ready to run."""
+
+    cube: xr.Dataset
+    stack: Stack
+    plan: Plan
+    runner: Runner
+    work: Workspace
+    scratch: Location
 
 
 @contextmanager
-def _temporary_folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="xstack-") as folder:
-        yield Path(folder)
-
-
-def _cube_in(
-    folder: Path, found: xr.Dataset | list[Path], reading: Reading, runner: Runner, overwrite: bool
-) -> xr.Dataset:
-    """The cube to search: the one given, the one an earlier run made of the same files, or a new one."""
-    if isinstance(found, xr.Dataset):
-        return found
-    path = folder / "cube.zarr"
-    if path.exists() and (cube := open_cube(path)).attrs["made_from"] == signature(found, reading):
-        return cube
-    return ingest_files(found, path, reading, runner, overwrite=overwrite)
-
-
-def _plan(
-    cube: xr.Dataset, motion: Linear, reading: Reading, detection: Detection, runner: Runner
-) -> tuple[Stack, Plan]:
-    stack = stack_of(cube, differenced=reading.differenced)
-    wcs = cube.attrs.get("wcs", "")
-    return stack, make_plan(stack, motion, wcs, detection, runner.resources.memory_bytes, runner.workers)
-
-
-def _require_motion(motion: Linear) -> None:
+def _job(source: Source, motion: Linear, output: Name | None, overwrite: bool, options: dict) -> Iterator[_Job]:
+    reading, detection, resources = split_options(options, Reading, Detection, Resources)
     if not isinstance(motion, Linear):
         raise InputError(f"The motion must be an xstack.Linear, not {motion!r}.")
+    found = _resolve(source, reading)
+    inputs = signature(found, reading) if isinstance(found, list) else {"cube": output and _identity(found)}
+    wanted = {**_settings(motion, options), **inputs, "xstack version": __version__}
+    with ExitStack() as scope:
+        folder = resolve(output or scope.enter_context(tempfile.TemporaryDirectory(prefix="xstack-")))
+        work = scope.enter_context(workspace(folder / "unfinished", wanted, overwrite=overwrite, kept=bool(output)))
+        if (folder / RESULT).exists() and not overwrite and not work.resumed:
+            raise InputError(f"{folder} already holds a result. Replace it with --overwrite, or choose another.")
+        runner = scope.enter_context(open_runner(resources))
+        scope.enter_context(runner.recording(work if output else None))
+        if isinstance(found, list):
+            runner.require_visible(found[:1])
+        elif (stored := store.source_of(found)) is not None:
+            runner.require_visible([stored / store.MARKER])
+        scratch = _scratch(found, work, runner)
+        if isinstance(found, list):  # The cube is kept with the result, if the workers can write there.
+            path = (scratch if not output or runner.unshared(work.folder) else folder) / "cube.zarr"
+            made = store.stored_attrs(path).get("made_from") == inputs
+            found = store.open_cube(path) if made else ingest_files(found, path, reading, runner, overwrite=overwrite)
+        stack = stack_of(found, differenced=reading.differenced)
+        chosen = runner.fit(partial(make_plan, stack, motion, found.attrs.get("wcs", ""), detection))
+        yield _Job(found, stack, chosen, runner, work, scratch)
+
+
+def _identity(cube: xr.Dataset) -> str:
+    """Dask's own name for a stored array changes with its folder's time, and is the same for any cube at a URL."""
+    pixels = [store.windows_of(cube, name) for name in store.PIXEL_ARRAYS]
+    stored = [repr(array) if isinstance(array, ChunkFiles) else array for array in pixels]
+    return tokenize(stored, cube.drop_vars(store.PIXEL_ARRAYS).compute(scheduler="synchronous"))
+
+
+def _settings(motion: Linear, options: dict[str, Any]) -> dict[str, Any]:
+    reading, detection, _ = split_options(options, Reading, Detection, Resources)
+    return {**motion.describe(), **asdict(detection), **asdict(reading)}
 
 
 def plan(source: Source, motion: Linear, **options: Any) -> dict[str, Any]:
     """What `search` would do with the same arguments: its threshold, depth, bank, memory and time."""
-    reading, detection, resources = split_options(options, Reading, Detection, Resources)
-    _require_motion(motion)
-    found = _resolve(source, reading)
-    with open_runner(resources) as runner, _temporary_folder() as folder:
-        return _plan(_cube_in(folder, found, reading, runner, False), motion, reading, detection, runner)[1].summary
+    with _job(source, motion, None, False, options) as job:
+        return job.plan.summary
 
 
 def search(
-    source: Source, motion: Linear, *, output: str | Path | None = None, overwrite: bool = False, **options: Any
+    source: Source, motion: Linear, *, output: Name | None = None, overwrite: bool = False, **options: Any
 ) -> QTable:
     """Find the sources that move as `motion` allows, in a cube or FITS files. The strongest come first.
 
-    With an `output` folder the table is also written there, and an interrupted search resumes. `options`
+    With an `output` folder or URL the table is also written there, and an interrupted search resumes. `options`
     are those of `Reading`, `Detection` and `Resources`. An active Dask client is used if there is one.
     """
-    reading, detection, resources = split_options(options, Reading, Detection, Resources)
-    _require_motion(motion)
-    found = _resolve(source, reading)
-    settings = {**motion.describe(), **asdict(detection), **asdict(reading)}
-    with ExitStack() as scope:
-        folder = scope.enter_context(_temporary_folder()) if output is None else _local(output)
-        if (folder / "candidates.ecsv").exists() and not overwrite and not (folder / "unfinished").exists():
-            raise InputError(f"{folder} already holds a result. Replace it with --overwrite, or choose another.")
-        runner = scope.enter_context(open_runner(resources))
-        inputs = signature(found, reading) if isinstance(found, list) else {"cube": output and tokenize(found)}
-        job = {**settings, **inputs, "xstack version": __version__}
-        work = scope.enter_context(workspace(folder / "unfinished", job, overwrite=overwrite))
-        cube = _cube_in(folder, found, reading, runner, overwrite)
-        stack, chosen = _plan(cube, motion, reading, detection, runner)
-        zero_point = cube.attrs.get("zero_point") if reading.zero_point is None else reading.zero_point
-        table = make_table(find_tracks(stack, chosen, runner, work), stack, cube.attrs.get("wcs", ""), zero_point)
-        table.meta.update(_provenance(cube, stack, chosen, runner), settings=settings, zero_point=zero_point)
-        if output is not None:
-            write_table(table, folder)
+    with _job(source, motion, output, overwrite, options) as job:
+        cube, settings, stored = job.cube, _settings(motion, options), store.source_of(job.cube)
+        before = stored and store.stored_attrs(stored)
+        tracks = find_tracks(job.stack, job.plan, job.runner, job.scratch)
+        if stored and store.stored_attrs(stored) != before:
+            raise RunError(f"{stored} was replaced or deleted during the search, so there is no result.")
+        zero_point = cube.attrs.get("zero_point") if settings["zero_point"] is None else settings["zero_point"]
+        table = make_table(tracks, job.stack, cube.attrs.get("wcs", ""), zero_point)
+        table.meta.update(_provenance(cube, job.stack, job.plan, job.runner), settings=settings, zero_point=zero_point)
+        if output:
+            job.work.require_owner()
+            write_table(table, job.work.root.parent, job.work.folder)
     return table
 
 
@@ -171,4 +196,5 @@ def _provenance(cube: xr.Dataset, stack: Stack, chosen: Plan, runner: Runner) ->
         "tasks_run": runner.tasks_run,
         "tasks_reused": runner.tasks_reused,
         "scheduler": runner.scheduler,
+        "gpus": runner.sizes.gpus,
     }

@@ -6,10 +6,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from pathlib import Path
 from typing import Any
 
 from xstack.errors import InputError
+
+LEAST_MEMORY = 16e6
 
 
 def _option(default: Any, parse: type, metavar: str, meaning: str) -> Any:
@@ -41,7 +42,7 @@ class Reading:
         _require_between(self, "fwhm", 0.5, 50)
         _require_between(self, "zero_point", -50, 100)
         if self.table is not None:
-            object.__setattr__(self, "table", str(Path(self.table)))
+            object.__setattr__(self, "table", str(self.table))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,21 +70,26 @@ class Resources:
     """Where the work runs. These settings do not change what is accepted."""
 
     workers: int | None = _option(None, int, "N", "local threads (default: all cores)")
-    scheduler: str | None = _option(None, str, "ADDRESS", "a Dask scheduler whose workers see your files")
+    scheduler: str | None = _option(None, str, "ADDRESS", "a Dask scheduler to run on")
     device: str = _option("auto", str, "auto|cpu|cuda", "where the kernels run")
-    memory: str | int = _option("1GB", str, "SIZE", "memory budget per worker")
+    memory: str | int | None = _option(
+        None, str, "SIZE", "memory budget per worker (default: 1GB a thread, or less to fit)"
+    )
+    scratch: str | None = _option(None, str, "DIR|URL", "a place for temporary files that every worker sees")
     progress: bool = _option(True, bool, "", "show progress bars on a terminal")
 
     def __post_init__(self) -> None:
         if self.workers is not None and not (isinstance(self.workers, Integral) and 1 <= self.workers <= 4096):
             raise InputError(f"--workers must be a whole number from 1 to 4096, not {self.workers}.")
-        if self.device not in ("auto", "cpu"):
-            raise InputError(f"--device {self.device} is not available: xstack runs on CPUs. Use auto or cpu.")
-        if self.memory_bytes < 16e6:
+        if self.device not in ("auto", "cpu", "cuda"):
+            raise InputError(f"--device must be auto, cpu or cuda, not {self.device}.")
+        if self.memory is not None and (self.memory_bytes or 0) < LEAST_MEMORY:
             raise InputError(f"--memory {self.memory} is too small: give at least 16MB, with its unit.")
 
     @property
-    def memory_bytes(self) -> int:
+    def memory_bytes(self) -> int | None:
+        if self.memory is None:
+            return None
         from dask.utils import parse_bytes
 
         try:

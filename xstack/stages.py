@@ -2,18 +2,19 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from xstack.buffers import Buffers
-from xstack.candidates.follow import Night, follow, night_of, track_dtype
+from xstack.candidates.follow import Night, follow, night_of, promising, track_dtype
 from xstack.candidates.peel import CLEAR, peel
 from xstack.candidates.refine import refine, refined_dtype
 from xstack.candidates.vet import Flag, outliers, vet_curve
+from xstack.cube.boxes import Box
 from xstack.cube.stack import Stack
+from xstack.devices import Place, in_pieces
 from xstack.engine.cutouts import cutout_boxes, read_cutouts
 from xstack.engine.lattice import FILTER_LOSS
 from xstack.engine.plan import Design, Plan, ScreenTask
@@ -22,7 +23,9 @@ from xstack.errors import InputError
 from xstack.likelihood.calibrate import calibrate
 from xstack.likelihood.packed import PackedImages, pack_task
 from xstack.motion.bank import straight_offsets
-from xstack.tasks import Arrays, Runner
+from xstack.paths import Location
+from xstack.tasks import Runner, require_stored
+from xstack.workspace import Arrays
 
 _TRACKS_PER_TASK = 32
 _MOST_SCREENS, _MOST_REFINEMENTS = 20, 4
@@ -36,6 +39,7 @@ class Context:
     design: Design
     night: Night
     memory_bytes: int
+    device: str
 
 
 @dataclass(frozen=True)
@@ -57,22 +61,28 @@ def search_tile(shared: tuple[Context, Buffers], task: ScreenTask) -> Arrays:
     templates = prepare_templates(
         lambda part: straight_offsets(velocity[part], stack.hours), cells, level * scale, stack.share, lattice
     )
-    boxes = cutout_boxes(task.tile, design.reach(stack, velocity), stack.footprints, 2 * lattice.stride)
-    cutouts = read_cutouts(context.images.pixels, boxes, buffers)
-    found = []
-    for _ in range(_MOST_SCREENS):  # More than once only if bright movers crowd out the faint survivors.
-        survivors, complete = screen(cutouts, model.point_response, templates, lattice, task.tile, buffers)
-        chosen = survivors[:, 2]
-        seeds = np.column_stack([survivors[:, :2], velocity[chosen], ((level - _RESCORE_MARGIN) * scale)[chosen]])
-        found.append(follow(cutouts, context.night, seeds, lattice.keep))
-        if complete:
-            return {"tracks": np.concatenate(found)}
-        if len(found[-1]) == 0:
-            break
-    raise InputError(
-        "Millions of tracks pass the screen in one tile, so the data are far from blank sky. Raise --threshold, "
-        "or leave out --differenced if the stars are still there."
-    )
+    seeds, reach = np.column_stack([velocity, (level - _RESCORE_MARGIN) * scale]), design.reach(stack, velocity)
+
+    def search(tile: Box, place: Place) -> NDArray:
+        boxes = cutout_boxes(tile, reach, stack.footprints, 2 * lattice.stride)
+        cutouts, found = read_cutouts(context.images.pixels, boxes, buffers), []
+        for _ in range(_MOST_SCREENS):  # More than once only if bright movers crowd out the faint survivors.
+            with place(cutouts.values) as (values,):
+                held = cutouts._replace(values=values)
+                survivors, complete = screen(held, model.point_response, templates, lattice, tile, buffers)
+                starts = np.column_stack([survivors[:, :2], seeds[survivors[:, 2]]])
+                starts = promising(*held, context.night, starts, lattice.keep)
+            found.append(follow(cutouts, context.night, starts, lattice.keep))
+            if complete:
+                return np.concatenate(found)
+            if len(found[-1]) == 0:
+                break
+        raise InputError(
+            "Millions of tracks pass the screen in one tile, so the data are far from blank sky. Raise --threshold, "
+            "or leave out --differenced if the stars are still there."
+        )
+
+    return {"tracks": np.concatenate(in_pieces(context.device, search, task.tile, 2 * lattice.stride))}
 
 
 def refine_tracks(context: Context, task: RefineTask) -> Arrays:
@@ -97,13 +107,13 @@ def _refine_tasks(tracks: NDArray, crossings: NDArray, workers: int) -> list[Ref
     ]
 
 
-def _refine_all(tracks: NDArray, context: Context, runner: Runner, work: Path) -> NDArray:
+def _refine_all(tracks: NDArray, context: Context, runner: Runner, threads: int) -> NDArray:
     """Peel and refine, then refine again where a track's crossings came from tracks that proved false."""
     stack, threshold = context.images.model.stack, context.design.threshold
 
     def refined(chosen: NDArray, crossings: NDArray) -> NDArray:
-        tasks = _refine_tasks(chosen, crossings, runner.workers)
-        return _gather(runner.map("Refining", refine_tracks, context, tasks, work), refined_dtype(len(stack)))
+        tasks = _refine_tasks(chosen, crossings, threads)
+        return _gather(runner.map("Refining", refine_tracks, context, tasks), refined_dtype(len(stack)))
 
     sound = [not vet_curve(a, b, outliers(a, b), stack.least_exposures) for a, b in tracks["curve"]]
     standing, crossings = peel(tracks, np.array(sound, bool), context.night, context.design.lattice.keep)
@@ -122,18 +132,17 @@ def _refine_all(tracks: NDArray, context: Context, runner: Runner, work: Path) -
     return tracks[~in_halo]
 
 
-def find_tracks(stack: Stack, plan: Plan, runner: Runner, work: Path) -> NDArray:
-    """Run a plan, keeping unfinished work under `work`. Returns one refined, vetted track for each object."""
-    design = plan.design
+def find_tracks(stack: Stack, plan: Plan, runner: Runner, scratch: Location) -> NDArray:
+    """Run a plan, with likelihood images under `scratch`. Returns one refined, vetted track for each object."""
+    design, device, folder = plan.design, runner.resources.device, scratch / "likelihood"
     model = calibrate(stack, FILTER_LOSS, partial(runner.map, "Measuring noise"))
-    images = PackedImages.under(work, model, plan.tiles[0].shape)
-    runner.map("Likelihood images", pack_task, (images, Buffers()), plan.tiles, work)
+    images = PackedImages.under(folder, model, plan.tiles[0].shape)
+    packed = runner.map("Likelihood images", pack_task, (images, device, Buffers()), plan.tiles, folder)
     night = night_of(model, design.metric, design.lattice.clip)
-    context = Context(images, design, night, runner.resources.memory_bytes)
-    followed = _gather(
-        runner.map("Searching", search_tile, (context, Buffers()), plan.tasks, work), track_dtype(len(stack))
-    )
-    tracks = _refine_all(followed, context, runner, work)
+    context = Context(images, design, night, plan.sizes.memory_bytes, device)
+    followed = _gather(runner.map("Searching", search_tile, (context, Buffers()), plan.tasks), track_dtype(len(stack)))
+    tracks = _refine_all(followed, context, runner, plan.sizes.threads)
+    require_stored(folder, packed)
     if len(tracks):
         sector = design.bank.velocities.sector
         outside = sector.distance(tracks["state"][:, 2:], sector.matrices(tracks["state"][:, :2] + stack.origin))

@@ -1,15 +1,12 @@
 """Run coarse, idempotent tasks through Dask, on local threads or a cluster, and remember the finished ones."""
 
-import json
-import shutil
-import sys
-import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar
 
 import dask.system
 import dask.threaded
@@ -20,60 +17,37 @@ from rich.console import Console
 from rich.progress import Progress
 from threadpoolctl import threadpool_limits
 
-from xstack.errors import InputError
-from xstack.settings import Resources
+from xstack import devices
+from xstack.cluster import Cluster, find_cluster
+from xstack.errors import InputError, RunError
+from xstack.paths import Location, files_under, write_whole
+from xstack.settings import LEAST_MEMORY, Resources
+from xstack.workspace import Arrays, Workspace
 
-Arrays = dict[str, Any]
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Give a name to write to, which becomes `path` only once it is whole."""
-    draft = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+_USUAL_MEMORY = 1e9  # Larger tasks are no faster.
+SHARE_IT = "Use a disk that every worker shares, or a URL such as s3://."
+Planned = TypeVar("Planned")
 
 
-@contextmanager
-def workspace(folder: Path, signature: Mapping[str, Any], *, overwrite: bool) -> Iterator[Path]:
-    """A folder for unfinished work, which outlives an interruption and admits only the same job again."""
-    record, wanted = folder / "job.json", json.loads(json.dumps(signature))
-    if record.exists() and (found := json.loads(record.read_text())) != wanted:
-        if not overwrite:
-            changed = ", ".join(key for key in wanted if found.get(key) != wanted[key])
-            raise InputError(
-                f"{folder} holds an interrupted run with other settings ({changed}). "
-                "Repeat those settings to resume it, or start afresh with --overwrite."
-            )
-        shutil.rmtree(folder)
-    if not record.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        if any(not path.name.startswith(".") for path in folder.iterdir()):
-            raise InputError(f"{folder} is in the way, and xstack did not make it. Choose another output.")
-        with replacing(record) as draft:
-            draft.write_text(json.dumps(wanted))
-    try:
-        yield folder
-    except InputError:
-        _discard(folder)  # Nothing to resume: the corrected command will differ.
-        raise
-    _discard(folder)
+class Sizes(NamedTuple):
+    """What a job's tasks are cut to fit."""
+
+    memory_bytes: int  # for one task
+    threads: int
+    gpus: int
 
 
-def _discard(folder: Path) -> None:
-    # Renamed first, so that an interruption cannot leave task records whose data are gone.
-    shutil.rmtree(folder.rename(folder.with_name(f".{uuid.uuid4().hex}")))
+def _call(function: Callable[[Any, Any], Arrays], item: Any, context: Any) -> Arrays:
+    # Every result has "files", so that even one with nothing to say leaves a record.
+    return {name: np.asarray(value) for name, value in {"files": [], **function(context, item)}.items()}
 
 
-def _run_and_record(function: Callable[..., Arrays], item: Any, record: Path | None, context: Any) -> Arrays:
-    result = {name: np.asarray(value) for name, value in function(context, item).items()}
-    if record is not None:
-        with replacing(record) as draft:
-            np.savez(draft, **result)  # type: ignore[arg-type]
-    return result
+def require_stored(folder: Location, results: Sequence[Arrays]) -> set[str]:
+    """Check that what tasks wrote is still there, as a missing chunk reads as no data. Returns the other files."""
+    written, stored = {name for result in results for name in result["files"].tolist()}, set(files_under(folder))
+    if lost := written - stored:
+        raise RunError(f"{min(lost)} was deleted during the run. Run the same command again to replace it.")
+    return stored - written
 
 
 @dataclass
@@ -81,19 +55,75 @@ class Runner:
     """Maps functions over tasks, and counts them."""
 
     resources: Resources
-    client: Any = None
+    cluster: Cluster | None = None
     tasks_run: int = 0
     tasks_reused: int = 0
-
-    @property
-    def workers(self) -> int:
-        if self.client is not None:
-            return max(1, sum(self.client.nthreads().values()))
-        return self.resources.workers or dask.system.CPU_COUNT
+    _work: Workspace | None = None
+    _maps: Counter[str] = field(default_factory=Counter)
+    _needed: tuple[str, ...] = ()  # files that a worker must see, however late it joins
 
     @property
     def scheduler(self) -> str:
-        return "threads" if self.client is None else self.client.scheduler.address
+        return "threads" if self.cluster is None else self.cluster.address
+
+    @cached_property
+    def gpu_problems(self) -> list[str]:
+        """For each worker, why it uses no GPU; empty if it uses one."""
+        if self.cluster is not None:
+            return [worker.gpu_problem for worker in self.cluster.workers]
+        return ["--device cpu" if self.resources.device == "cpu" else devices.gpu_problem()]
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        budget, gpus = self.resources.memory_bytes, self.gpu_problems.count("")
+        if self.cluster is None:
+            return Sizes(int(budget or _USUAL_MEMORY), self.resources.workers or dask.system.CPU_COUNT, gpus)
+        memory = max(min(self.cluster.task_bytes(budget), budget or _USUAL_MEMORY), LEAST_MEMORY)
+        return Sizes(int(memory), sum(worker.threads for worker in self.cluster.workers), gpus)
+
+    def fit(self, make_plan: Callable[[Sizes], Planned]) -> Planned:
+        """Plan for the workers at hand. A resumed job keeps its tasks, unless they no longer fit in memory."""
+        sizes = self.sizes
+        if self._work is not None and (saved := self._work.finished.get("sizes")):
+            earlier = Sizes(*saved["values"].tolist())
+            sizes = earlier if earlier.memory_bytes <= sizes.memory_bytes else sizes
+        plan = make_plan(sizes)
+        if self._work is not None:
+            self._work.save({"sizes": {"values": np.array(sizes)}})
+        return plan
+
+    def _unseen(self, files: Sequence[Location]) -> str:
+        if self.cluster is None:
+            return ""
+        if not (cause := self.cluster.unseen(names := tuple(map(str, files)))):
+            self._needed += names
+        return cause
+
+    def require_visible(self, files: Sequence[Location]) -> None:
+        if cause := self._unseen(files):
+            raise InputError(f"{cause}. {SHARE_IT}")
+
+    def unshared(self, folder: Location) -> str:
+        """Why the workers cannot exchange files with this process in a new folder; empty if they can."""
+        marker = folder / "shared"
+        try:
+            write_whole(marker, b"x")
+        except OSError as error:
+            return f"{folder.parent} cannot be written ({error.strerror or error})"
+        if cause := self._unseen([marker]):
+            marker.unlink()
+            with suppress(OSError):
+                folder.rmdir(recursive=False)
+        return cause
+
+    @contextmanager
+    def recording(self, work: Workspace | None) -> Iterator[None]:
+        """Within this, each task's result is saved in `work`, and is not computed again."""
+        outer, self._work, self._maps = (self._work, self._maps, self._needed), work, Counter()
+        try:
+            yield
+        finally:
+            self._work, self._maps, self._needed = outer
 
     def map(
         self,
@@ -101,64 +131,59 @@ class Runner:
         function: Callable[[Any, Any], Arrays],
         context: Any,
         items: Sequence[Any],
-        ledger: Path | None = None,
+        writes: Location | None = None,
     ) -> list[Arrays]:
-        """Return `function(context, item)` for each item.
+        """Return `function(context, item)` for each item, which its `repr` names.
 
-        With a `ledger` folder each result is saved under its item's `repr`, and is not computed again.
+        Tasks that write under a folder list their "files", and are repeated if any is gone.
         """
-        results: dict[int, Arrays] = {}
-        calls = {}
-        for index, item in enumerate(items):
-            name = xxhash.xxh3_128_hexdigest(f"{label} {item!r}".encode(errors="surrogateescape"))
-            record = None if ledger is None else ledger / f"{name}.npz"
-            if record is not None and record.exists():
-                with np.load(record) as saved:
-                    results[index] = dict(saved)
-            else:
-                calls[index] = partial(_run_and_record, function, item, record)
+        self._maps[label] += 1
+        texts = (f"{label} {self._maps[label]} {item!r}" for item in items)
+        names = [xxhash.xxh3_128_hexdigest(text.encode(errors="surrogateescape")) for text in texts]
+        results = self._finished(names, writes)
+        wanted = [index for index in range(len(items)) if index not in results]
         self.tasks_reused += len(results)
-        self.tasks_run += len(calls)
+        self.tasks_run += len(wanted)
         console = Console(stderr=True)
         shown = self.resources.progress and (console.is_terminal or console.is_jupyter)
         with Progress(console=console, transient=True, disable=not shown) as progress:
             bar = progress.add_task(label, total=len(items), completed=len(results))
-            computed = self._compute(list(calls.values()), context, partial(progress.advance, bar))
-        results.update(zip(calls, computed, strict=True))
+
+            def record(batch: dict[int, Arrays]) -> None:
+                results.update({wanted[index]: result for index, result in batch.items()})
+                if self._work is not None and batch:
+                    self._work.save({names[wanted[index]]: result for index, result in batch.items()})
+                progress.advance(bar, len(batch))
+
+            calls = [partial(_call, function, items[index]) for index in wanted]
+            if calls and self.cluster is not None:
+                self.cluster.run(calls, context, record, self._needed)
+            elif calls:
+                self._in_threads(calls, context, record)
         return [results[index] for index in range(len(items))]
 
-    def _compute(self, calls: Sequence[Callable[..., Arrays]], context: Any, tick: Callable[[], None]) -> Any:
-        if not calls:
-            return []
-        if self.client is None:
-            graph = {("task", index): (partial(call, context),) for index, call in enumerate(calls)}
-            hooks = Callback(posttask=lambda *_: tick())._callback
-            return dask.threaded.get(graph, list(graph), num_workers=self.workers, callbacks=[hooks])
-        from distributed import as_completed
+    def _finished(self, names: list[str], writes: Location | None) -> dict[int, Arrays]:
+        if self._work is None:
+            return {}
+        self._work.require_owner()
+        found = {index: self._work.finished[name] for index, name in enumerate(names) if name in self._work.finished}
+        stored = set(files_under(writes) if found and writes is not None else ())
+        return {index: result for index, result in found.items() if stored.issuperset(result["files"].tolist())}
 
-        [shared] = self.client.scatter([context], hash=False)
-        futures = [self.client.submit(call, shared, pure=False) for call in calls]
-        for future in as_completed(futures):
-            future.result()
-            tick()
-        return self.client.gather(futures)
+    def _in_threads(self, calls: Sequence[Callable], context: Any, record: Callable[[dict[int, Arrays]], None]) -> None:
+        graph = {("task", index): (partial(call, context),) for index, call in enumerate(calls)}
+        hooks = Callback(posttask=lambda key, result, *_: record({key[1]: result}))._callback
+        # A pool of its own, so that no task outlives a failure and writes into a folder that is being deleted.
+        with ThreadPoolExecutor(self.sizes.threads) as pool:
+            dask.threaded.get(graph, list(graph), pool=pool, callbacks=[hooks])
 
 
 @contextmanager
 def open_runner(resources: Resources) -> Iterator[Runner]:
-    """Use the named scheduler, else the active Dask client, else local threads."""
-    with ExitStack() as stack:
-        stack.enter_context(threadpool_limits(1))  # BLAS threads would multiply with Dask's.
-        client = None
-        if resources.scheduler is not None:
-            from distributed import Client
-
-            try:
-                client = stack.enter_context(Client(resources.scheduler, set_as_default=False, timeout=10))
-            except (OSError, ValueError) as error:
-                raise InputError(f"No Dask scheduler answers at {resources.scheduler}: {error}") from error
-        elif "distributed" in sys.modules:  # No client can exist otherwise, and the import is slow.
-            from distributed.client import _get_global_client
-
-            client = _get_global_client()
-        yield Runner(resources, client)
+    with ExitStack() as scope:
+        scope.enter_context(threadpool_limits(1))  # BLAS threads would multiply with Dask's.
+        runner = Runner(resources, find_cluster(resources, scope))
+        if resources.device == "cuda" and all(runner.gpu_problems):
+            where = "here" if runner.cluster is None else "on any worker"
+            raise InputError(f"--device cuda finds no usable GPU {where}: {runner.gpu_problems[0]}")
+        yield runner

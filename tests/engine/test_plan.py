@@ -7,10 +7,11 @@ from xstack.cube.stack import stack_of
 from xstack.engine.plan import make_plan
 from xstack.engine.trials import false_tracks, threshold_for
 from xstack.settings import Detection
+from xstack.tasks import Sizes
 
 
 def plan_of(awkward, motion, memory=10**9, **detection):
-    return make_plan(stack_of(awkward.cube), motion, awkward.cube.wcs, Detection(**detection), memory, 1)
+    return make_plan(stack_of(awkward.cube), motion, awkward.cube.wcs, Detection(**detection), Sizes(memory, 1, 0))
 
 
 @pytest.mark.parametrize("volume", [1e3, 1e9, 1e16])

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from xstack.buffers import Buffers
-from xstack.cube.chunks import Box
+from xstack.cube.boxes import Box
 from xstack.engine.cutouts import Cutouts
-from xstack.engine.kernels import cpu
+from xstack.engine.kernels import cpu, cuda, layout
 from xstack.engine.lattice import Lattice
 from xstack.engine.screen import prepare_templates, screen
 
@@ -20,9 +20,9 @@ def gather(image, y, x):
 def as_planes(images, phases, bits):
     count, height, width = images.shape
     split = images.reshape(count, height // phases, phases, width // phases, phases).transpose(0, 2, 4, 1, 3)
-    padded = np.pad(split, [(0, 0)] * 4 + [(0, cpu.PAD)])
-    layout = [(cpu.PAD + i * padded[0].size, 0, height // phases, 0, width // phases) for i in range(count)]
-    return cpu.Planes(np.pad(padded.ravel(), (cpu.PAD, 0)), np.array(layout), phases, bits)
+    padded = np.pad(split, [(0, 0)] * 4 + [(0, layout.PAD)])
+    boxes = [(layout.PAD + i * padded[0].size, 0, height // phases, 0, width // phases) for i in range(count)]
+    return layout.Planes(np.pad(padded.ravel(), (layout.PAD, 0)), np.array(boxes), phases, bits)
 
 
 def oracle_sums(images, paths, cell, template, segments, y, x, bits, bounds):
@@ -35,13 +35,13 @@ def oracle_sums(images, paths, cell, template, segments, y, x, bits, bounds):
 
 
 @given(st.integers(0, 2**32), st.integers(1, 3), st.integers(2, 30), st.integers(0, 3), st.integers(1, 200))
-def test_kernel_equals_numpy_exactly(seed, phases, count, bits, columns):
+def test_kernel_equals_numpy_exactly(place, seed, phases, count, bits, columns):
     random, rows, top, left = np.random.default_rng(seed), 21, -4, -10
     signal = random.integers(-60, 61, (count, 18 * phases, 150 * phases)).astype(np.int8)
     information = random.integers(0, 500, (count, 9, 75)).astype(np.int16)
     segments, cells = np.unique([0, count, *random.integers(0, count, 5)]), np.array([0, 3, 4])
     a_paths, b_paths = (
-        cpu.Paths(
+        layout.Paths(
             *(
                 random.integers(-n, n + 1, shape).astype(np.int32)
                 for shape in [(2, count, 2), (4, len(segments) - 1, 2)]
@@ -50,17 +50,19 @@ def test_kernel_equals_numpy_exactly(seed, phases, count, bits, columns):
         for n in (9, 3)
     )
     factors, floor = random.uniform(0.2, 1.2, 4).astype(np.float32), 300
-    work = (np.empty(2_000_000, np.int8), 320, np.empty(200_000, np.int16), 192)
-    found, planes = (np.empty((20000, 4), np.int32), (as_planes(signal, phases, bits), as_planes(information, 1, 0)))
-    area = (top, rows, left, columns)
-    found = found[: cpu.screen_area(*planes, a_paths, b_paths, segments, cells, factors, floor, area, work, found)]
+    planes = (as_planes(signal, phases, bits), as_planes(information, 1, 0))
+    test = layout.Test(a_paths, b_paths, segments, cells, factors, floor)
+    with place(*(plane.values for plane in planes)) as held:
+        planes = [plane._replace(values=values) for plane, values in zip(planes, held, strict=True)]
+        kernels = cpu if isinstance(held[0], np.ndarray) else cuda
+        found = np.concatenate(list(kernels.survivors(*planes, test, Box(top, top + rows, left, left + columns))))
 
     expected, (y, x) = set(), np.mgrid[top : top + rows, left : left + 256]
     for m, cell in enumerate([0, 0, 0, 1]):
         a = oracle_sums(signal, a_paths, cell, m, segments, phases * y, phases * x, bits, (-128, 127))
         b = oracle_sums(information, b_paths, cell, m, segments, y // 2, x // 2, 0, (0, 32767))
         limit = np.minimum((np.sqrt(np.maximum(b, floor).astype(np.float32)) * factors[m]).astype(int), 127)
-        runs = np.pad(a.reshape(rows, -1, cpu.RUN), [(0, 0), (0, 0), (1, 1)], "edge")
+        runs = np.pad(a.reshape(rows, -1, layout.RUN), [(0, 0), (0, 0), (1, 1)], "edge")
         peak = (runs[..., 1:-1] >= np.maximum(runs[..., :-2], runs[..., 2:])).reshape(a.shape)
         passed = (a >= limit) & peak & (x < left + columns)
         expected |= {(*start, m) for start in zip(x[passed].tolist(), y[passed].tolist(), strict=True)}
@@ -68,18 +70,20 @@ def test_kernel_equals_numpy_exactly(seed, phases, count, bits, columns):
 
 
 @given(st.integers(0, 2**32), st.integers(1, 2), st.integers(1, 3), st.integers(2, 300))
-def test_screen_agrees_with_float_sums_up_to_rounding(seed, unit, phases, count):
+def test_screen_agrees_with_float_sums_up_to_rounding(place, seed, unit, phases, count):
     random, stride, side, level = np.random.default_rng(seed), unit * phases, 72, 2.5
     code = np.rint(16 * random.normal(size=(count, side, side))).astype(np.int8)
     root, response = random.integers(100, 150, count), random.uniform(0.4, 1, count)
     packed = (root[:, None, None] << 8 | code.view(np.uint8)).astype(np.uint16)
-    layout = np.array([(i * side**2, 0, side, 0, side) for i in range(count)])
+    boxes = np.array([(i * side**2, 0, side, 0, side) for i in range(count)])
     offsets = unit * random.integers(-3, 4, (6, count, 2)).astype(float)
     segments = np.unique([0, count, *random.integers(0, count, 12)])
     lattice = Lattice(unit, phases, 1.0, 1, segments, level, 0.0, 6.0, 0.0, 6, 0.0)
     templates = prepare_templates(offsets.__getitem__, np.arange(6), np.full(6, level), response**2, lattice)
-    cutouts, tile = Cutouts(packed.ravel(), layout), Box(24, 48, 24, 48)
-    survivors, complete = screen(cutouts, response, templates, lattice, tile, Buffers())
+    with place(packed.ravel()) as (values,):
+        survivors, complete = screen(
+            Cutouts(values, boxes), response, templates, lattice, Box(24, 48, 24, 48), Buffers()
+        )
 
     (y, x), weight = np.mgrid[24:48:stride, 24:48:stride], root * response
     snr = np.array(

@@ -6,7 +6,8 @@ from scipy import ndimage
 import xstack
 from tests.helpers import write
 from xstack.likelihood import images as lazy
-from xstack.likelihood.packed import FULL_ROOT, SNR_OF_CODE, pack
+from xstack.likelihood.codes import FULL_ROOT, SNR_OF_CODE
+from xstack.likelihood.packed import pack
 from xstack.synthetic import Night
 
 
@@ -68,10 +69,11 @@ def test_blank_sky_has_unit_variance_and_stars_are_gone(tmp_path, blur):
     assert usual.sum() == 19 and np.mean(np.abs(snr[usual]) > 5) < 2e-5
 
 
-def test_packing_keeps_snr_to_a_step():
+def test_packing_keeps_snr_to_a_step(place):
     snr = np.concatenate([np.linspace(-6, 6, 999), np.geomspace(6, 1200, 999), [-50, 1e9]]).astype(np.float32)[None]
     out = np.empty(snr.shape, np.uint16)
-    pack(snr, np.full(snr.shape, 4096, np.uint16), np.ones(snr.shape, np.float32), 0, out)
+    with place(snr[None], np.full((1, *snr.shape), 4096, np.uint16), np.ones(snr.shape, np.float32)) as arrays:
+        pack(*arrays, 0, np.zeros(1, int), 0, 0, out[None])
     back = SNR_OF_CODE[out[0] & 255]
     assert (out >> 8 == FULL_ROOT).all() and back[-2] == -6 and back[-1] > 1200
     np.testing.assert_allclose(back[:999], snr[0, :999], atol=1 / 32 + 1e-6)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import xstack
 from tests.helpers import pixels
-from xstack.cube.chunks import Box
+from xstack.cube.boxes import Box
 
 
 @given(st.floats(-360, 360), st.floats(1, 359), st.integers(0, 1000))

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from xstack.devices import twin
 from xstack.engine.cutouts import Cutouts
-from xstack.likelihood.packed import FULL_ROOT, SNR_OF_CODE
+from xstack.likelihood.codes import FULL_ROOT, SNR_OF_CODE
 from xstack.likelihood.window import NoiseModel
 from xstack.motion.metric import Metric
 from xstack.simd import kernel
@@ -196,6 +197,12 @@ def _scores(cutouts: Cutouts, night: Night, seeds: NDArray) -> NDArray:
         a, b = nearest_pair(cutouts, night, seeds[index], 0.0, 0.0)
         scores[index] = a / np.sqrt(b)
     return scores
+
+
+@twin
+def promising(values: NDArray, layout: NDArray, night: Night, seeds: NDArray, keep: float) -> NDArray:
+    """The seeds that `follow` must try: all, unless a GPU holds the cutouts and can try them side by side."""
+    return seeds
 
 
 def track_dtype(exposures: int) -> np.dtype:

@@ -104,7 +104,7 @@ def _vet(pixels: TrackPixels, night: Night, fitted: Fitted, shadow: NDArray, thr
     flags |= vet.vet_place(model.stack, best.state, curve, stamps, min(best.snr / threshold, 1.9 if buried else np.inf))
     if best.snr > _DAZZLING * threshold:
         return flags  # Its own wings and its trough in the template are all that surround it.
-    if best.snr < threshold or (best.snr < 2 * threshold and vet.leans_on_flares(*curve, best.snr / threshold)):
+    if best.snr < threshold or (best.snr < 2 * threshold and vet.leans_on_flares(curve, best.snr / threshold)):
         return flags | vet.Flag.FEW_EXPOSURES
     clip = max(4.0, 1.5 * best.flux * float(np.sqrt(curve[1].max())))
     clear = used & (shadow == CLEAR)

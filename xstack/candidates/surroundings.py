@@ -6,7 +6,8 @@ from numpy.typing import NDArray
 from xstack.candidates.follow import Night, kept_at, nearest_pair
 from xstack.candidates.peel import ARM_RADII, positions
 from xstack.engine.cutouts import Cutouts
-from xstack.likelihood.packed import SNR_OF_CODE, PackedImages
+from xstack.likelihood.codes import SNR_OF_CODE
+from xstack.likelihood.packed import PackedImages
 
 _DIRECTIONS = np.pi * np.arange(12) / 12
 

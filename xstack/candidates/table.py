@@ -1,5 +1,7 @@
 """The table of candidates: its columns, declared once, and its files."""
 
+import io
+import tempfile
 from pathlib import Path
 
 import astropy.units as u
@@ -10,8 +12,9 @@ from numpy.typing import NDArray
 from xstack.candidates.vet import names
 from xstack.cube.astrometry import Sky
 from xstack.cube.stack import Stack
-from xstack.tasks import replacing
+from xstack.paths import Location, remove, write_whole
 
+RESULT = "candidates.ecsv"
 _SPEED, _RATE = u.pix / u.hour, u.arcsec / u.hour
 COLUMNS = {
     "id": (None, "rank in this run, from 1"),
@@ -69,8 +72,17 @@ def make_table(tracks: NDArray, stack: Stack, wcs: str, zero_point: float | None
     )
 
 
-def write_table(table: QTable, folder: Path) -> None:
-    """`candidates.ecsv` comes last, and marks the run as finished."""
-    for name, kind in (("candidates.parquet", "parquet"), ("candidates.ecsv", "ascii.ecsv")):
-        with replacing(folder / name) as draft:
-            table.write(draft, format=kind)
+def write_table(table: QTable, folder: Location, drafts: Location) -> None:
+    """Nothing in `folder` changes until both files are whole. `candidates.ecsv` comes last, and marks the end."""
+    table.write(text := io.StringIO(), format="ascii.ecsv")
+    write_whole(drafts / RESULT, text.getvalue().encode(errors="backslashreplace"))
+    with tempfile.TemporaryDirectory() as local:  # astropy writes Parquet only to a path.
+        table.write(parquet := Path(local, "candidates.parquet"))
+        write_whole(drafts / parquet.name, parquet.read_bytes())
+    remove(folder / RESULT)
+    for name in (parquet.name, RESULT):
+        folder.fs.mv((drafts / name).path, (folder / name).path)
+
+
+def read_table(folder: Location) -> QTable:
+    return QTable.read((folder / RESULT).read_text(encoding="utf-8"), format="ascii.ecsv")

@@ -100,12 +100,12 @@ def vet_curve(a: NDArray, b: NDArray, spoiled: NDArray, least_exposures: int) ->
     return flags
 
 
-def leans_on_flares(a: NDArray, b: NDArray, excess: float) -> bool:
+def leans_on_flares(curve: NDArray, excess: float) -> bool:
     """Whether a track, `excess` times the threshold, would fall under it without its oddly bright exposures.
 
     Among few exposures, one faint cosmic ray and lucky noise make a track, and it is too faint for `outliers`.
     """
-    a, b = a[b > 0], b[b > 0]
+    a, b = curve[:, curve[1] > 0]
     least = a.sum() / np.sqrt(b.sum()) / excess
     while len(a) > 2:
         flux = a.sum() / b.sum()

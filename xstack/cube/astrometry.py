@@ -10,7 +10,7 @@ from astropy.wcs import WCS
 from astropy.wcs.utils import wcs_to_celestial_frame
 from numpy.typing import NDArray
 
-from xstack.cube.chunks import Box
+from xstack.cube.boxes import Box
 from xstack.cube.times import number
 
 _NUMERIC = re.compile(

@@ -1,54 +1,25 @@
 """Windows of a chunked three-dimensional array.
 
 The arrays that xstack writes are uncompressed Zarr, so each chunk file is mapped and only the wanted pixels
-are touched. zarr-python reads whole chunks on one thread, which is ten times slower for tiles and a
-thousand times slower for stamps.
+are touched, or from an object store only the wanted rows are fetched. zarr-python reads whole chunks on one
+thread, which is ten times slower for tiles and a thousand times slower for stamps.
 """
 
 import mmap
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product
-from pathlib import Path
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xstack.errors import InputError
+from xstack.errors import InputError, RunError
+from xstack.paths import Location, is_local, write_whole
 from xstack.simd import kernel
 
-
-class Box(NamedTuple):
-    """A half-open rectangle of pixels."""
-
-    y0: int
-    y1: int
-    x0: int
-    x1: int
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.y1 - self.y0, self.x1 - self.x0
-
-    def grown(self, margin: int) -> "Box":
-        return Box(self.y0 - margin, self.y1 + margin, self.x0 - margin, self.x1 + margin)
-
-    def meets(self, boxes: NDArray) -> NDArray:
-        """Which rows of `boxes` overlap this one."""
-        y0, y1, x0, x1 = boxes.T
-        return (y0 < self.y1) & (y1 > self.y0) & (x0 < self.x1) & (x1 > self.x0)
-
-
-def even_size(length: int, most: int) -> int:
-    """The size of the fewest equal pieces, none above `most`, that cover `length`."""
-    return -(-length // -(-length // most))
-
-
-def cells_under(boxes: NDArray, size: tuple[int, int]) -> list[tuple[int, int]]:
-    """The (row, column) of each cell of a grid that some box touches."""
-    spans = np.unique((boxes - [0, 1, 0, 1]) // np.repeat(size, 2), axis=0).tolist()
-    return sorted({cell for y0, y1, x0, x1 in spans for cell in product(range(y0, y1 + 1), range(x0, x1 + 1))})
+_GAP_BYTES, _BATCH_BYTES = 2**17, 2**25
 
 
 class Windows(ABC):
@@ -86,32 +57,86 @@ def _copy_overlaps(
                     ]
 
 
+class _Piece(NamedTuple):
+    """One chunk's part in a read."""
+
+    cell: tuple[int, int, int]
+    planes: NDArray  # within the chunk
+    slots: NDArray  # the same, among the layers asked for
+
+
 @dataclass(frozen=True)
 class ChunkFiles(Windows):
-    """The chunk files of an uncompressed little-endian Zarr v3 array on a local disk."""
+    """The chunk files of an uncompressed little-endian Zarr v3 array, on a disk or in an object store."""
 
-    folder: Path
+    folder: Location
     chunks: tuple[int, int, int]
     dtype: str
 
+    @cached_property
+    def _root(self) -> str:
+        return self.folder.path
+
     def _path(self, index: tuple[int, int, int]) -> str:
-        return f"{self.folder}/c/{index[0]}/{index[1]}/{index[2]}"
+        return f"{self._root}/c/{index[0]}/{index[1]}/{index[2]}"
 
-    def write(self, index: tuple[int, int, int], block: NDArray) -> None:
+    def write(self, index: tuple[int, int, int], block: NDArray) -> str:
+        """Returns the file's name."""
         assert block.shape == self.chunks and block.dtype == self.dtype
-        path = Path(self._path(index))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(np.ascontiguousarray(block).data)
+        write_whole(self.folder.joinpath("c", *map(str, index)), np.ascontiguousarray(block).data)
+        return self._path(index)
 
-    def _map(self, index: tuple[int, int, int]) -> NDArray | None:
-        try:
-            with open(self._path(index), "rb", buffering=0) as file:  # noqa: PTH123 (thousands of calls)
-                buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            return np.frombuffer(buffer, self.dtype).reshape(self.chunks)
-        except FileNotFoundError:
-            return None
-        except ValueError as error:
-            raise InputError(f"{self._path(index)} is damaged. Make the cube again.") from error
+    def _damaged(self, piece: _Piece) -> InputError:
+        return InputError(f"{self._path(piece.cell)} is damaged. Make the cube again.")
+
+    def _mapped(self, pieces: list[_Piece]) -> Iterator[tuple[_Piece, NDArray]]:
+        for piece in pieces:
+            try:
+                with open(self._path(piece.cell), "rb", buffering=0) as file:  # noqa: PTH123 (thousands of calls)
+                    buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                chunk = np.frombuffer(buffer, self.dtype).reshape(self.chunks)
+            except FileNotFoundError:
+                continue
+            except ValueError as error:
+                raise self._damaged(piece) from error
+            yield piece, chunk
+
+    def _row_ranges(self, piece: _Piece, corners: NDArray, shape: tuple[int, ...]) -> NDArray:
+        """The (start, stop) bytes of a chunk's rows that the windows cross. A short gap is cheaper to read."""
+        _, height, width = self.chunks
+        y, x = np.moveaxis(corners[:, piece.slots] - np.multiply(piece.cell[1:], (height, width)), 2, 0)
+        crossed = (y < height) & (y + shape[0] > 0) & (x < width) & (x + shape[1] > 0)
+        rows = (np.clip([y, y + shape[0]], 0, height) + piece.planes * height)[:, crossed]
+        starts, stops = np.sort(rows, axis=1) * width * np.dtype(self.dtype).itemsize
+        apart = starts[1:] > stops[:-1] + _GAP_BYTES
+        return np.column_stack([starts[np.append(True, apart)], stops[np.append(apart, True)]])
+
+    def _fetched(
+        self, pieces: list[_Piece], corners: NDArray, shape: tuple[int, ...]
+    ) -> Iterator[tuple[_Piece, NDArray]]:
+        """Chunks in which only the wanted rows are filled in, by many requests at once."""
+        ranges = [self._row_ranges(piece, corners, shape) for piece in pieces]
+        batches = np.cumsum([np.diff(spans).sum() for spans in ranges]) // _BATCH_BYTES
+        chunk = np.empty(self.chunks, self.dtype)
+        raw, view = chunk.reshape(-1).view(np.uint8), chunk.view()
+        view.flags.writeable = False  # The kernel is then the one already compiled for mapped files.
+        for batch in np.unique(batches):
+            members = np.flatnonzero(batches == batch)
+            paths = [self._path(pieces[k].cell) for k in members for _ in ranges[k]]
+            starts, stops = np.concatenate([ranges[k] for k in members]).T.tolist()
+            replies = iter(self.folder.fs.cat_ranges(paths, starts, stops, on_error="return"))
+            for k in members:
+                missing = []
+                for (start, stop), reply in zip(ranges[k], replies, strict=False):
+                    missing.append(isinstance(reply, FileNotFoundError))
+                    if isinstance(reply, BaseException) and not missing[-1]:
+                        raise RunError(f"{self._path(pieces[k].cell)} cannot be read: {reply}") from reply
+                    if not missing[-1]:
+                        if len(reply) != stop - start:
+                            raise self._damaged(pieces[k])
+                        raw[start:stop] = np.frombuffer(reply, np.uint8)
+                if not any(missing):
+                    yield pieces[k], view
 
     def _copy(self, out: NDArray, layers: NDArray, corners: NDArray) -> None:
         depth, height, width = self.chunks
@@ -125,10 +150,13 @@ class ChunkFiles(Windows):
         )
         order = np.argsort(levels, kind="stable")
         ends = np.searchsorted(levels[order], [wanted >> 42, (wanted >> 42) + 1]).T.tolist()
-        for key, (start, stop) in zip(wanted.tolist(), ends, strict=True):
-            y, x, slots = key >> 21 & 2**21 - 1, key & 2**21 - 1, order[start:stop]
-            if (chunk := self._map((key >> 42, y, x))) is not None:
-                _copy_overlaps(chunk, y * height, x * width, planes[slots], slots, corners, out)
+        pieces = [
+            _Piece((key >> 42, key >> 21 & 2**21 - 1, key & 2**21 - 1), planes[order[start:stop]], order[start:stop])
+            for key, (start, stop) in zip(wanted.tolist(), ends, strict=True)
+        ]
+        chunks = self._mapped(pieces) if is_local(self.folder) else self._fetched(pieces, corners, out.shape[2:])
+        for piece, chunk in chunks:
+            _copy_overlaps(chunk, piece.cell[1] * height, piece.cell[2] * width, *piece[1:], corners, out)
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,14 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from xstack.cube import psf as psfs
 from xstack.cube.background import Background, remove_background
-from xstack.cube.chunks import Box, ChunkFiles, cells_under
+from xstack.cube.boxes import Box, cells_under
+from xstack.cube.chunks import ChunkFiles
 from xstack.cube.header import Frame, read_header
 from xstack.cube.planes import Planes, checksum, read_planes
 from xstack.cube.register import WCS_ERROR, Placement, place_by_wcs, refine_on_stars
@@ -17,7 +17,7 @@ from xstack.cube.resample import fill_holes, warp
 from xstack.cube.stars import Stars, find_stars, mask_sharp_pixels
 from xstack.errors import InputError
 from xstack.settings import Reading
-from xstack.tasks import Arrays
+from xstack.workspace import Arrays
 
 _SMALLEST_CELL = 64
 _CELL_IN_FWHM = 24  # The background fit then takes under 0.5% of a point source's information.
@@ -52,7 +52,7 @@ class Slot:
     placement: Placement = field(repr=False)
 
 
-def header_task(reading: Reading, path: Path) -> Arrays:
+def header_task(reading: Reading, path: str) -> Arrays:
     return {"frame": json.dumps(asdict(read_header(path, reading)))}
 
 
@@ -108,8 +108,10 @@ def _stated_psf(job: Job, frame: Frame, planes: Planes) -> tuple[NDArray, str]:
     raise InputError(f"no PSF: {cause}, and the file gives none. Give --fwhm or --table.")
 
 
-def _write(job: Job, index: int, image: NDArray, weight: NDArray, placement: Placement) -> None:
-    assert job.files is not None
+def _write(job: Job, index: int, image: NDArray, weight: NDArray, placement: Placement) -> list[str]:
+    if job.files is None:
+        return []
+    written = []
     _, height, width = job.files["image"].chunks
     to_detector, corner = placement.to_detector(), np.repeat(job.canvas[::2], 2)
     inside = np.clip(np.array(placement.footprint) - corner, 0, np.repeat(job.canvas.shape, 2))
@@ -117,8 +119,9 @@ def _write(job: Job, index: int, image: NDArray, weight: NDArray, placement: Pla
         y, x = job.canvas.y0 + row * height, job.canvas.x0 + column * width
         pixels, weights = warp(image, weight, to_detector, Box(y, y + height, x, x + width))
         if weights.any():
-            job.files["image"].write((index, row, column), pixels[None])
-            job.files["weight"].write((index, row, column), weights[None])
+            written.append(job.files["image"].write((index, row, column), pixels[None]))
+            written.append(job.files["weight"].write((index, row, column), weights[None]))
+    return written
 
 
 def _ingest(job: Job, slot: Slot) -> Arrays:
@@ -132,13 +135,13 @@ def _ingest(job: Job, slot: Slot) -> Arrays:
         (psf, psf_note), catalogue = _stated_psf(job, slot.frame, planes), np.empty((0, 4))
     mask_sharp_pixels(planes.image, sky.weight, sky.noise, psfs.psf_shoulder(psf))
     fill_holes(planes.image, sky.weight)
-    if job.files is not None:
-        _write(job, slot.index, planes.image, sky.weight, placement)
+    written = _write(job, slot.index, planes.image, sky.weight, placement)
     to_detector = placement.to_detector(3)
     psf = psfs.to_canvas(psf, to_detector.linear_part())
     variance_note = "variance estimated from the sky" if planes.variance is None else "variance from the file"
     return {
         "problem": "",
+        "files": written,
         "notes": [registration, psf_note, variance_note],
         "noise": sky.noise * np.sqrt(abs(np.linalg.det(to_detector.linear_part()))),
         "background": sky.level,

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from astropy.io import fits
 from xstack.cube.astrometry import Sky, wcs_text
 from xstack.cube.times import exposure_seconds, mid_exposure, number
 from xstack.errors import InputError
+from xstack.paths import is_local, locate
 from xstack.settings import Reading
 
 _ROLES = {
@@ -56,10 +57,16 @@ class Frame:
 @contextmanager
 def open_fits(path: str) -> Iterator[fits.HDUList]:
     """Open a file. Anything that goes wrong while it is read becomes an `InputError`."""
+    where = locate(path)
     try:
-        with fits.open(path, do_not_scale_image_data=True) as hdus:
+        with (
+            nullcontext(path)
+            if is_local(where)
+            else where.open("rb", cache_type="readahead", block_size=2**18) as file,
+            fits.open(file, do_not_scale_image_data=True) as hdus,
+        ):
             yield hdus
-    except (InputError, MemoryError):
+    except (InputError, MemoryError, ConnectionError, TimeoutError):
         raise
     except Exception as error:  # A damaged file fails anywhere in astropy, or in its decompressors.
         raise InputError(f"truncated, or not FITS ({str(error).split('. ')[0].rstrip('.')}).") from error
@@ -129,7 +136,7 @@ def _readable_cards(*headers: fits.Header) -> fits.Header:
     return merged
 
 
-def read_header(path: Path, reading: Reading) -> Frame:
+def read_header(path: str, reading: Reading) -> Frame:
     """Describe one file. What is wrong with it goes in `problem` and is not raised."""
     frame = Frame(str(path))
     try:

@@ -1,12 +1,10 @@
 """FITS files to a cube, and the account of what was read, measured and assumed."""
 
 import logging
-import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,15 +13,17 @@ import xxhash
 from astropy.utils.exceptions import AstropyWarning
 
 from xstack.cube import store, survey
-from xstack.cube.chunks import even_size
+from xstack.cube.boxes import even_size
 from xstack.cube.exposure import exposure_task
 from xstack.cube.header import Frame
 from xstack.cube.inputs import fingerprint
 from xstack.cube.psf import resized
 from xstack.errors import InputError
+from xstack.paths import Location, is_local, locate
 from xstack.settings import Reading
-from xstack.tasks import Arrays, Runner, workspace
+from xstack.tasks import SHARE_IT, Runner, require_stored
 from xstack.version import __version__
+from xstack.workspace import Arrays, workspace
 
 log = logging.getLogger("xstack")
 _LARGEST_CHUNK = 1024
@@ -39,10 +39,10 @@ def _without_fits_warnings() -> Iterator[None]:
 
 
 def _measure(
-    frames: list[Frame], layout: survey.Layout, runner: Runner, ledger: Path | None
+    frames: list[Frame], layout: survey.Layout, runner: Runner, draft: Location | None
 ) -> tuple[list[Arrays], float | None]:
     """Run every exposure's task, then put the exposures on one flux scale. Also returns the zero point."""
-    results = runner.map("Ingesting", exposure_task, layout.job, layout.slots, ledger)
+    results = runner.map("Ingesting", exposure_task, layout.job, layout.slots, draft)
     placed = [slot.frame for slot in layout.slots]
     for frame, result in zip(placed, results, strict=True):
         frame.problem = str(result["problem"])
@@ -71,7 +71,7 @@ def _accounts(frames: list[Frame], measured: dict[str, Arrays]) -> list[dict[str
     return accounts
 
 
-def describe_files(files: list[Path], reading: Reading, runner: Runner) -> list[dict[str, Any]]:
+def describe_files(files: list[Location], reading: Reading, runner: Runner) -> list[dict[str, Any]]:
     """Do all that ingest does but write. Files that make no stack are still described."""
     with _without_fits_warnings():
         frames = survey.read_frames(files, reading, runner)
@@ -104,40 +104,43 @@ def _small_variables(layout: survey.Layout, results: list[Arrays]) -> dict[str, 
     }
 
 
-def signature(files: list[Path], reading: Reading) -> dict[str, Any]:
+def signature(files: list[Location], reading: Reading) -> dict[str, Any]:
     """What decides the contents of a cube."""
-    table = [path for path in [Path(reading.table or "")] if path.is_file()]
+    table = [path for path in map(locate, filter(None, [reading.table])) if path.is_file()]
     inputs = xxhash.xxh3_128_hexdigest(ascii(fingerprint(files + table)).encode())
     return {"input files": inputs, "xstack version": __version__, **asdict(reading)}
 
 
-def _refuse_to_replace(path: Path, *, overwrite: bool) -> None:
+def _refuse_to_replace(path: Location, *, overwrite: bool, resumed: bool) -> None:
     if not path.exists() or (path.is_dir() and not any(path.iterdir())):
         return
-    marker = path / "zarr.json"
-    if not (marker.is_file() and "xstack_format" in marker.read_text()):
+    if "xstack_format" in store.stored_attrs(path):
+        if not overwrite:
+            raise InputError(f"{path} already holds a cube. Replace it with --overwrite, or choose another output.")
+    elif is_local(path) or not resumed:  # Otherwise it is this job's own half-made copy.
         raise InputError(f"{path} exists and is not an xstack cube, so it is left alone. Choose another output.")
-    if not overwrite:
-        raise InputError(f"{path} already holds a cube. Replace it with --overwrite, or choose another output.")
 
 
-def ingest_files(files: list[Path], path: Path, reading: Reading, runner: Runner, *, overwrite: bool) -> xr.Dataset:
+def ingest_files(
+    files: list[Location], path: Location, reading: Reading, runner: Runner, *, overwrite: bool
+) -> xr.Dataset:
     """Write the cube beside `path`, and move it there when it is whole."""
-    path = path.expanduser().resolve()
-    _refuse_to_replace(path, overwrite=overwrite)
     job = signature(files, reading)
-    with _without_fits_warnings(), workspace(store.unfinished_folder(path), job, overwrite=overwrite) as work:
+    with (
+        _without_fits_warnings(),
+        workspace(store.unfinished_folder(path), job, overwrite=overwrite) as work,
+        runner.recording(work),
+    ):
+        _refuse_to_replace(path, overwrite=overwrite, resumed=work.resumed)
+        if runner.cluster is not None and (cause := runner.unshared(work.folder)):
+            raise InputError(f"{cause}, so it cannot write the cube. {SHARE_IT}")
         frames = survey.read_frames(files, reading, runner)
         layout = survey.lay_out(frames, reading, runner)
         height, width = layout.job.canvas.shape
         chunks = even_size(height, _LARGEST_CHUNK), even_size(width, _LARGEST_CHUNK)
-        draft = work / "cube"
-        if not draft.exists():  # Then no record of a finished task can stand.
-            for record in work.glob("*.npz"):
-                record.unlink()
-            draft.mkdir()
+        draft = work.folder / "cube"
         layout = replace(layout, job=replace(layout.job, files=store.pixel_files(draft, chunks)))
-        results, zero_point = _measure(frames, layout, runner, work)
+        results, zero_point = _measure(frames, layout, runner, draft)
         measured = {slot.frame.file: result for slot, result in zip(layout.slots, results, strict=True)}
         attrs = {
             "reference_file": layout.job.reference.file,
@@ -148,13 +151,11 @@ def ingest_files(files: list[Path], path: Path, reading: Reading, runner: Runner
             "made_from": job,
             "exposures": _accounts(frames, measured),
         }
-        for stale in draft.glob("**/zarr.json"):
-            stale.unlink()
+        for stale in require_stored(draft, results):  # such as what a killed worker had half written
+            draft.fs.rm_file(stale)
         store.write_metadata(draft, _small_variables(layout, results), chunks, attrs)
-        if path.exists():
-            shutil.rmtree(work / "old", ignore_errors=True)
-            path.rename(work / "old")
-        draft.rename(path)
+        work.require_owner()
+        store.move_into_place(draft, path)
     for frame in frames:
         if frame.problem:
             log.warning("Set aside %s: %s", frame.name, frame.problem)

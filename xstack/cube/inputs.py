@@ -4,37 +4,43 @@ import glob
 import os
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
 from xstack.errors import InputError
+from xstack.paths import Location, Name, is_local, locate, resolve
 
-Inputs = str | os.PathLike | Iterable[str | os.PathLike]
+Inputs = Name | Iterable[Name]
 _FITS_NAME = re.compile(r"[^.].*\.(fits?|fts|fz)(\.(fz|gz|bz2))?", re.IGNORECASE)
 
 
-def as_names(inputs: Inputs) -> list[str]:
-    return [os.fspath(name) for name in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
+def as_paths(inputs: Inputs) -> list[Location]:
+    return [locate(name) for name in ([inputs] if isinstance(inputs, str | os.PathLike | Location) else inputs)]
 
 
-def find_files(inputs: Inputs) -> list[Path]:
+def _listed(path: Location) -> Iterable[Location]:
+    if path.is_dir():
+        return path.iterdir()
+    if is_local(path):
+        return map(locate, glob.glob(str(path), recursive=True))  # noqa: PTH207
+    return (locate(path.fs.unstrip_protocol(name)) for name in path.fs.glob(path.path))
+
+
+def find_files(paths: list[Location]) -> list[Location]:
     """Expand files, folders and globs. Each file counts once, and the order given does not matter."""
-    found: set[Path] = set()
-    for name in as_names(inputs):
-        path = Path(name).expanduser()
-        if path.is_file():
-            matches = [path]
-        else:
-            listed = path.iterdir() if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-            matches = [match for match in listed if _FITS_NAME.fullmatch(match.name) and match.is_file()]
+    found: set[Location] = set()
+    for path in paths:
+        listed = () if (named := path.is_file()) else _listed(path)
+        matches = (
+            [path] if named else [match for match in listed if _FITS_NAME.fullmatch(match.name) and match.is_file()]
+        )
         if not matches:
             cause = "no FITS files in this folder" if path.is_dir() else "no such FITS file"
-            raise InputError(f"{name}: {cause}. Give FITS files, a folder of them, a quoted glob, or a cube.")
-        found.update(match.absolute() for match in matches)
+            raise InputError(f"{path}: {cause}. Give FITS files, a folder of them, a quoted glob, or a cube.")
+        found.update(matches)
     if not found:
         raise InputError("No input. Give FITS files, a folder of them, a quoted glob, or a cube.")
-    return sorted({path.resolve(): path for path in sorted(found)}.values())
+    return sorted({resolve(path): path for path in sorted(found, key=str)}.values(), key=str)
 
 
-def fingerprint(files: Iterable[Path]) -> list[tuple[str, int, int]]:
+def fingerprint(files: Iterable[Location]) -> list[tuple[str, int, float]]:
     """Enough to tell, without reading them, that files are the ones an earlier run saw."""
-    return [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in files]
+    return [(str(path), (stat := path.stat()).st_size, stat.st_mtime) for path in files]

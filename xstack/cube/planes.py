@@ -2,7 +2,6 @@
 
 import mmap
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from xstack.cube.header import Frame, open_fits
 from xstack.errors import InputError
+from xstack.paths import is_local, locate
 
 # Named mask bits (MP_* cards) that say the pixel is unusable. The rest, such as DETECTED, only describe it.
 _BAD_BITS = ("BAD", "SAT", "CR", "NO_DATA", "EDGE", "INTRP", "UNMASKEDNAN", "STREAK", "CROSSTALK")
@@ -24,7 +24,9 @@ class Planes:
 
 
 def checksum(path: str) -> str:
-    with Path(path).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+    if not is_local(where := locate(path)):
+        return xxhash.xxh3_128_hexdigest(where.read_bytes())
+    with where.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         return xxhash.xxh3_128_hexdigest(content)
 
 

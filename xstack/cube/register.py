@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
 from xstack.cube.astrometry import PixelMap, Sky, grid_points, polynomial_terms
-from xstack.cube.chunks import Box
+from xstack.cube.boxes import Box
 from xstack.cube.header import Frame
 from xstack.cube.stars import Stars
 from xstack.errors import InputError

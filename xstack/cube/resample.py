@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xstack.cube.astrometry import PixelMap
-from xstack.cube.chunks import Box
+from xstack.cube.boxes import Box
 from xstack.simd import kernel, load, splat, store, total
 
 PHASES = 512

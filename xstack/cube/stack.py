@@ -8,7 +8,8 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from xstack.buffers import Buffers
-from xstack.cube.chunks import Box, Windows
+from xstack.cube.boxes import Box
+from xstack.cube.chunks import Windows
 from xstack.cube.schema import validate
 from xstack.cube.store import windows_of
 from xstack.errors import InputError

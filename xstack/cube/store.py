@@ -1,6 +1,6 @@
 """Write and open cubes in Zarr."""
 
-from pathlib import Path
+import json
 from typing import Any
 
 import numpy as np
@@ -10,32 +10,36 @@ import zarr
 from xstack.cube.chunks import AnyArray, ChunkFiles, Windows
 from xstack.cube.schema import FORMAT_VERSION, VARIABLES, WEIGHT_STEPS, describe, validate
 from xstack.errors import InputError
+from xstack.paths import Location, Name, files_under, is_local, locate, remove, resolve, write_whole
 
 PIXEL_ARRAYS = ("image", "weight")
+MARKER = "zarr.json"  # of the whole store. It is written last.
 
 
-def is_cube(path: str | Path) -> bool:
+def is_cube(path: Location) -> bool:
     """Whether a path names a cube, finished or not, rather than FITS files."""
-    return "://" in str(path) or Path(path).suffix.lower() == ".zarr" or (Path(path) / "zarr.json").exists()
+    return path.suffix.lower() == ".zarr" or (path / MARKER).exists() or unfinished_folder(path).exists()
 
 
-def unfinished_folder(path: Path) -> Path:
+def unfinished_folder(path: Location) -> Location:
     """Where a cube is built. It moves to `path` only when it is whole."""
-    return path.with_name(f"{path.name}.unfinished")
+    return path.parent / f"{path.name}.unfinished"
 
 
-def pixel_files(path: Path, chunks: tuple[int, int]) -> dict[str, ChunkFiles]:
+def pixel_files(path: Location, chunks: tuple[int, int]) -> dict[str, ChunkFiles]:
     return {name: ChunkFiles(path / name, (1, *chunks), VARIABLES[name].dtype) for name in PIXEL_ARRAYS}
 
 
-def write_metadata(path: Path, values: dict[str, Any], chunks: tuple[int, int], attrs: dict[str, Any]) -> None:
+def write_metadata(path: Location, values: dict[str, Any], chunks: tuple[int, int], attrs: dict[str, Any]) -> None:
     """Make a cube of a folder whose pixel chunks are written."""
     small = {
         name: (variable.dims, np.asarray(values[name], variable.dtype.replace("str", "O")), describe(name))
         for name, variable in VARIABLES.items()
         if name not in PIXEL_ARRAYS
     }
-    group = zarr.open_group(path, mode="a", zarr_format=3)
+    documents: dict[str, Any] = {}  # Made in memory, as an object store is slow to answer each small question.
+    store = zarr.storage.MemoryStore(documents)
+    group = zarr.open_group(store, mode="a", zarr_format=3)
     for name, fill, extra in (("image", np.nan, {}), ("weight", 0, {"scale_factor": 1 / WEIGHT_STEPS})):
         attributes: dict[str, Any] = {**describe(name), **extra}
         group.create_array(
@@ -48,38 +52,69 @@ def write_metadata(path: Path, values: dict[str, Any], chunks: tuple[int, int], 
             dimension_names=VARIABLES[name].dims,
             attributes=attributes,
         )
-    xr.Dataset(small).to_zarr(path, mode="a", consolidated=False)
+    xr.Dataset(small).to_zarr(store, mode="a", consolidated=False)
     group.attrs.update({**attrs, "xstack_format": FORMAT_VERSION})
+    for key, content in documents.items():
+        write_whole(path / key, content.to_bytes())
 
 
-def open_cube(path: str | Path) -> xr.Dataset:
-    """Open a cube that `ingest` wrote, lazily."""
-    if "://" not in str(path):
-        path = Path(path).expanduser().resolve()
+def move_into_place(draft: Location, path: Location) -> None:
+    """Replace whatever is at `path`. At no moment is part of a cube there that would open."""
+    if is_local(path):
+        if path.exists():
+            remove(old := draft.with_name("old"))
+            path.rename(old)
+        draft.rename(path)
+        return
+    remove(path / MARKER)
+    remove(path)
+    sources = [name for name in files_under(draft) if name != (draft / MARKER).path]
+    path.fs.copy(sources, [path.path + name.removeprefix(draft.path) for name in sources], on_error="raise")
+    write_whole(path / MARKER, (draft / MARKER).read_bytes())
+
+
+def stored_attrs(path: Location) -> dict[str, Any]:
+    """A cube's attributes as they now are; none if there is no cube."""
+    try:
+        return dict(json.loads((path / MARKER).read_bytes())["attributes"])
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError):
+        return {}
+
+
+def open_cube(path: Name) -> xr.Dataset:
+    """Open a cube that `ingest` wrote, lazily, from a path or an fsspec URL."""
+    path = resolve(path)
+    if not (path / MARKER).exists():
+        if unfinished_folder(path).exists():
+            raise InputError(f"{path} is unfinished. Run the same `xstack ingest` again to resume it.")
         if not path.exists():
-            if unfinished_folder(path).exists():
-                raise InputError(f"{path} is unfinished. Run the same `xstack ingest` again to resume it.")
             raise InputError(f"{path}: no such cube.")
     try:
-        cube = xr.open_zarr(path, consolidated=False)
+        cube = xr.open_zarr(str(path), consolidated=False, storage_options=dict(path.storage_options) or None)
     except (OSError, ValueError, KeyError, ImportError) as error:
         raise InputError(f"{path} is not a readable xstack cube: {error}") from error
     validate(cube, str(path))
     cube.encoding["source"] = str(path)
     for name in PIXEL_ARRAYS:
-        # Dask renames an array whenever it is sliced or changed, so the name tells an untouched one.
-        cube[name].encoding["untouched"] = (str(path), cube[name].data.name)
+        stored = json.loads((path / name / MARKER).read_bytes()) if (path / MARKER).exists() else {}
+        plain = stored.get("data_type") == VARIABLES[name].dtype and [c["name"] for c in stored["codecs"]] == ["bytes"]
+        if plain:
+            # Dask renames an array whenever it is sliced or changed, so the name tells an untouched one.
+            chunks = tuple(stored["chunk_grid"]["configuration"]["chunk_shape"])
+            cube[name].encoding["untouched"] = (cube[name].data.name, str(path / name), chunks)
     return cube
 
 
 def windows_of(cube: xr.Dataset, name: str) -> Windows:
     """The quickest way to read one of a cube's pixel arrays as it now is."""
     variable, dtype = cube[name].variable, VARIABLES[name].dtype
-    source, token = variable.encoding.get("untouched", ("", ""))
-    if variable.chunks is not None and variable.data.name == token and Path(source).is_dir():
-        stored = zarr.open_array(Path(source) / name, mode="r")
-        if stored.metadata.zarr_format == 3 and stored.dtype == dtype and len(stored.metadata.codecs) == 1:
-            depth, height, width = stored.chunks
-            if stored.shards is None:
-                return ChunkFiles(Path(source) / name, (depth, height, width), dtype)
+    token, source, chunks = variable.encoding.get("untouched", ("", "", ()))
+    if variable.chunks is not None and variable.data.name == token:
+        return ChunkFiles(locate(source), chunks, dtype)
     return AnyArray(variable, dtype, WEIGHT_STEPS if name == "weight" else None)
+
+
+def source_of(cube: xr.Dataset) -> Location | None:
+    """Where a cube's pixels are stored, if they are not in memory."""
+    source = cube.encoding.get("source")
+    return resolve(source) if isinstance(source, str) and cube.image.chunks is not None else None

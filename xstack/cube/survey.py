@@ -2,35 +2,38 @@
 
 import json
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from xstack.cube.chunks import Box
+from xstack.cube.boxes import Box
 from xstack.cube.exposure import Anchor, Job, Slot, anchor_task, header_task, placement_task
 from xstack.cube.header import Frame
 from xstack.cube.photometry import scales_from_stars
 from xstack.cube.register import WCS_ERROR, Placement, common_shift
 from xstack.cube.table import apply_table
 from xstack.errors import InputError
+from xstack.paths import Location, locate
 from xstack.settings import Reading
-from xstack.tasks import Arrays, Runner
+from xstack.tasks import Runner
+from xstack.workspace import Arrays
 
 _ANCHOR_TRIES = 6
 _MISDATED_DAYS = 100
 
 
-def read_frames(files: list[Path], reading: Reading, runner: Runner) -> list[Frame]:
+def read_frames(files: list[Location], reading: Reading, runner: Runner) -> list[Frame]:
     """Every file's header, in order of time."""
-    results = runner.map("Reading headers", header_task, reading, files)
+    runner.require_visible(list({file.parent: file for file in files}.values()))
+    results = runner.map("Reading headers", header_task, reading, list(map(str, files)))
     frames = [Frame(**json.loads(str(result["frame"]))) for result in results]
     for frame in frames:
         frame.shape = (frame.shape[0], frame.shape[1])
     if reading.table is not None:
-        apply_table(frames, Path(reading.table))
+        apply_table(frames, locate(reading.table))
+        runner.require_visible([locate(frame.psf_file) for frame in frames if frame.psf_file][:1])
     return sorted(frames, key=lambda frame: (frame.mjd_utc or np.inf, frame.name, frame.file))
 
 

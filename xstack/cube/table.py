@@ -2,11 +2,11 @@
 
 import csv
 import re
-from pathlib import Path
 
 from xstack.cube.header import Frame
 from xstack.cube.times import number
 from xstack.errors import InputError
+from xstack.paths import Location, locate
 
 _COLUMNS = {
     **dict.fromkeys(("file", "filename"), "file"),
@@ -22,7 +22,7 @@ def _cells(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
 
 
-def _find_heading(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
+def _find_heading(path: Location, lines: list[str]) -> tuple[int, str, list[str]]:
     """The line number of the column names, their separator, and what each column means."""
     for index, line in enumerate(lines):
         for separator in ",;\t| ":
@@ -38,7 +38,7 @@ def _find_heading(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     raise InputError(f"{path}: no line names the columns. They are file, and fwhm, psf or zero_point.")
 
 
-def read_table(path: Path) -> dict[str, dict[str, float | str]]:
+def read_table(path: Location) -> dict[str, dict[str, float | str]]:
     """Each row's values, by the lower-case name of its file."""
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
@@ -66,7 +66,7 @@ def read_table(path: Path) -> dict[str, dict[str, float | str]]:
     return rows
 
 
-def apply_table(frames: list[Frame], path: Path) -> None:
+def apply_table(frames: list[Frame], path: Location) -> None:
     """Put the table's values in place of the headers'."""
     rows = read_table(path)
     if len({frame.name.lower() for frame in frames}) < len(frames):
@@ -83,6 +83,6 @@ def apply_table(frames: list[Frame], path: Path) -> None:
             frame.fwhm = float(row["fwhm"])
             frame.planes.pop("psf", None)
         if "psf" in row:
-            frame.psf_file = str((path.parent / str(row["psf"])).absolute())
-            if not Path(frame.psf_file).is_file():
+            frame.psf_file = str(row["psf"] if "://" in str(row["psf"]) else path.parent / str(row["psf"]))
+            if not locate(frame.psf_file).is_file():
                 raise InputError(f"{path} names a PSF file that does not exist: {frame.psf_file}.")

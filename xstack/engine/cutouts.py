@@ -6,17 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xstack.buffers import Buffers
-from xstack.cube.chunks import Box, ChunkFiles
+from xstack.cube.boxes import Box
+from xstack.cube.chunks import ChunkFiles
 from xstack.likelihood.packed import GROUP
 
 
 class Cutouts(NamedTuple):
     values: NDArray  # flat
     layout: NDArray  # (exposure, 5): index of the first value, first row, rows, first column, columns
-
-    def exposure(self, index: int) -> NDArray:
-        start, _, rows, _, columns = self.layout[index]
-        return self.values[start : start + rows * columns].reshape(rows, columns)
 
 
 def cutout_boxes(tile: Box, reach: NDArray, footprints: NDArray, multiple: int) -> NDArray:

@@ -9,7 +9,7 @@ from scipy.special import ndtr
 from scipy.stats import qmc
 
 from xstack.cube.stack import Stack
-from xstack.likelihood.packed import LINEAR_SNR
+from xstack.likelihood.codes import LINEAR_SNR
 from xstack.motion.bank import COVERING_RADIUS, ROW_SPACING
 from xstack.motion.linear import Velocities
 from xstack.motion.metric import Metric, bin_times

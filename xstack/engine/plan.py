@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xstack.cube.chunks import Box, cells_under, even_size
+from xstack.cube.boxes import Box, cells_under, even_size
 from xstack.cube.stack import Stack
 from xstack.engine.cutouts import cutout_boxes
 from xstack.engine.lattice import Lattice, choose_lattice
@@ -18,12 +18,14 @@ from xstack.motion.bank import Bank
 from xstack.motion.linear import Linear, Velocities
 from xstack.motion.metric import Metric, metric_of
 from xstack.settings import Detection
+from xstack.tasks import Sizes
 
 DEFAULT_FALSE_ALARM = 0.01
 MOST_TEMPLATES, MOST_TASKS, MOST_FALSE_TRACKS, MOST_DAYS = 1e7, 300_000, 1e5, 7
 _BLOCK_TEMPLATES = 40_000
 _BYTES_PER_VOXEL, _BYTES_PER_TASK = 3.6, 0.2  # cutouts and planes; the share of memory left for the rest
 _SECONDS_PER_VOXEL = 1e-8
+_CORES_PER_GPU = 200  # a generous guess, which only moves the limit on time
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Plan:
     tiles: list[Tile]
     tasks: list[ScreenTask]
     summary: dict[str, Any]
+    sizes: Sizes
 
 
 def _too_large(what: str) -> InputError:
@@ -143,21 +146,22 @@ def _require_finishable(stack: Stack, lattice: Lattice, workers: int) -> None:
         raise _too_large(f"about {lattice.templates:.1e} velocities, and the limit is {MOST_TEMPLATES:.0e}")
     area = np.median((stack.footprints[:, 1::2] - stack.footprints[:, ::2]).prod(axis=1))
     if (days := lattice.seconds_per_pixel * area / workers / 86400) > MOST_DAYS:
-        raise _too_large(f"about {days:.0f} days on {workers} workers, and the limit is {MOST_DAYS}")
+        raise _too_large(f"about {days:.0f} days on these workers, and the limit is {MOST_DAYS}")
 
 
 def _velocities(stack: Stack, motion: Linear, wcs: str) -> Velocities:
     return motion.in_pixels(wcs, Box(*(np.array(stack.bounds) + np.repeat(stack.origin[::-1], 2)).tolist()))
 
 
-def make_plan(stack: Stack, motion: Linear, wcs: str, detection: Detection, memory: int, workers: int) -> Plan:
+def make_plan(stack: Stack, motion: Linear, wcs: str, detection: Detection, sizes: Sizes) -> Plan:
+    memory, workers, _ = sizes
     metric, velocities = metric_of(stack), _velocities(stack, motion, wcs)
     if velocities.fastest * metric.spread_h > 1e8:
         raise _too_large(f"tracks {velocities.fastest * np.ptp(stack.hours):.0e} pixels long")
     volume = metric_volume(stack, metric, velocities)
     threshold = _threshold(volume, detection)
     lattice = choose_lattice(stack, metric, velocities, threshold, detection)
-    _require_finishable(stack, lattice, workers)
+    _require_finishable(stack, lattice, workers + _CORES_PER_GPU * sizes.gpus)
     design = Design(metric, lattice, Bank(velocities, lattice.step, lattice.cell), threshold)
     tasks, templates, tracks, task_bytes = _screen_tasks(stack, design, memory * (1 - _BYTES_PER_TASK), workers)
     halo = int(4 * stack.fwhm)
@@ -188,4 +192,4 @@ def make_plan(stack: Stack, motion: Linear, wcs: str, detection: Detection, memo
         "core_seconds": seconds,
     }
     cells = cells_under(stack.footprints, shape)
-    return Plan(design, volume, templates, [Tile(cell, shape) for cell in cells], tasks, summary)
+    return Plan(design, volume, templates, [Tile(cell, shape) for cell in cells], tasks, summary, sizes)

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 from scipy.stats import qmc
 
 from xstack.buffers import Buffers
-from xstack.cube.chunks import Box
+from xstack.cube.boxes import Box
 from xstack.cube.schema import WEIGHT_STEPS
 from xstack.cube.stack import Stack
 from xstack.likelihood.filters import make_filters
 from xstack.likelihood.window import NoiseModel, likelihood_window
-from xstack.tasks import Arrays
+from xstack.workspace import Arrays
 
 Mapper = Callable[[Callable[[NoiseModel, Box], Arrays], NoiseModel, Sequence[Box]], list[Arrays]]
 _PATCH_IN_FWHM = 24

@@ -7,10 +7,11 @@ from numpy.typing import NDArray
 
 from xstack.cube.psf import resized
 from xstack.cube.schema import WEIGHT_STEPS
+from xstack.devices import twin
 from xstack.simd import aligned_zeros, kernel, load, splat, store
 
 _LANES = 64
-_LEAST_PHI = np.float32(0.02)  # Less of the PSF than this on good pixels counts as no data.
+LEAST_PHI = np.float32(0.02)  # Less of the PSF than this on good pixels counts as no data.
 _ZERO, _ONE, _STEPS = np.float32(0), np.float32(1), np.float32(WEIGHT_STEPS)
 
 
@@ -78,6 +79,7 @@ def _correlate_row(
                 store(out, kind * pitch + x, sums)
 
 
+@twin
 @kernel
 def correlate(
     image: NDArray,
@@ -116,8 +118,8 @@ def correlate(
             _correlate_row(rings, (y + 1) % size, taps, terms, i, lines, out)
             for x in range(width):
                 psi, phi = out[0, x], out[1, x]
-                covered = _ONE if phi > _LEAST_PHI else _ZERO
-                inverse = covered / np.sqrt(phi if phi > _LEAST_PHI else _ONE)
+                covered = _ONE if phi > LEAST_PHI else _ZERO
+                inverse = covered / np.sqrt(phi if phi > LEAST_PHI else _ONE)
                 snr = psi * inverse
                 image[i, done, x], weight[i, done, x] = (snr, np.int32(phi * inverse * _STEPS + np.float32(0.5)))
                 negative[done, x] += square * snr * (snr if snr < 0 else _ZERO)

@@ -10,7 +10,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from xstack.buffers import Buffers
-from xstack.cube.chunks import Box
+from xstack.cube.boxes import Box
 from xstack.cube.schema import WEIGHT_STEPS
 from xstack.cube.stack import Stack
 from xstack.likelihood.calibrate import calibrate

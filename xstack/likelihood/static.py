@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from xstack.cube.schema import WEIGHT_STEPS
+from xstack.devices import twin
 from xstack.simd import kernel
 
-_MOST_TERMS = 6
+MOST_TERMS = 6
 _EXPOSURES_PER_TERM = 5
-_OUTLIER = 4.5
+OUTLIER, BRIGHT_OUTLIER, DARK_CONTRAST = 4.5, 3.5, 4.0  # sigmas; and times the other side's scatter
+SMOOTHING = 0.45  # a Gaussian's sigma, in FWHM
 _STAR_ERROR, _WORST_CHANGE = 0.02, 0.2  # of the starlight
 _PIXELS_IN_ERROR = 4  # that err together, which the filter then adds up
 _BLOCK = 64
@@ -37,7 +39,7 @@ def _seeing_modes(psf: NDArray, response: NDArray) -> tuple[NDArray, NDArray, ND
     mean = response**2 @ flat / (response**2).sum()
     changes = response[:, None] * (flat - mean)
     sample = changes[:: max(1, len(changes) // 200)]
-    count = min(_MOST_TERMS - 1, len(psf) // _EXPOSURES_PER_TERM)
+    count = min(MOST_TERMS - 1, len(psf) // _EXPOSURES_PER_TERM)
     return mean, changes, np.linalg.svd(sample, full_matrices=False)[2][:count]
 
 
@@ -59,7 +61,7 @@ def star_errors(psf: NDArray, response: NDArray) -> NDArray:
     power = (psf**2).sum(axis=(1, 2))
     wider = np.log(np.median(power) / power) / 2
     error = 1.5 * wider**2 * (1 + 20 * np.maximum(wider, 0) ** 2)
-    missed = (unfitted + unfitted.mean()) * _PIXELS_IN_ERROR * (1 - len(modes) / (_MOST_TERMS - 1))
+    missed = (unfitted + unfitted.mean()) * _PIXELS_IN_ERROR * (1 - len(modes) / (MOST_TERMS - 1))
     return (response**2 * (_STAR_ERROR**2 + error**2) + missed).astype(np.float32)
 
 
@@ -67,10 +69,12 @@ def smoothing_radius(fwhm: float) -> int:
     return int(np.ceil(1.2 * fwhm))
 
 
+@twin
 def smooth(values: NDArray, fwhm: float) -> NDArray:
-    return ndimage.gaussian_filter(values, 0.45 * fwhm, mode="nearest", radius=smoothing_radius(fwhm))
+    return ndimage.gaussian_filter(values, SMOOTHING * fwhm, mode="nearest", radius=smoothing_radius(fwhm))
 
 
+@twin
 @kernel
 def _mean_sky(image: NDArray, weight: NDArray, gain: NDArray, response: NDArray) -> tuple:
     """Each pixel's weighted mean, the precision of that mean, and its worst squared residual."""
@@ -132,6 +136,17 @@ def _solve(data: NDArray, kept: NDArray, design: NDArray, ridge: NDArray, normal
 
 
 @kernel
+def contrast(count: int) -> float:
+    """How many times the dark side's scatter makes a bright outlier. One among n stands only n - 1 times out."""
+    return min(2.5, 0.8 * (count - 1))
+
+
+@kernel
+def attempts(final: bool) -> int:
+    return 3 if final else 6
+
+
+@kernel
 def _clip(residual: NDArray, weights: NDArray, kept: NDArray) -> bool:
     """Drop outliers from `kept`, and say whether anything changed.
 
@@ -147,10 +162,10 @@ def _clip(residual: NDArray, weights: NDArray, kept: NDArray) -> bool:
             below[p] += _ZERO if up else square
             n_above[p] += used if up else _ZERO
             n_below[p] += _ZERO if up else used
-    contrast = min(2.5, 0.8 * (len(residual) - 1))  # One outlier among n is n - 1 times the others' residuals.
+    bright = contrast(len(residual))
     for p in range(_BLOCK):
-        upper, lower = contrast**2 * below[p] / n_below[p], 4.0**2 * above[p] / n_above[p]
-        above[p], below[p] = max(3.5**2, upper), max(_OUTLIER**2, lower)
+        upper, lower = bright**2 * below[p] / n_below[p], DARK_CONTRAST**2 * above[p] / n_above[p]
+        above[p], below[p] = max(BRIGHT_OUTLIER**2, upper), max(OUTLIER**2, lower)
     changes = np.float32(0)
     for i in range(len(residual)):
         for p in range(_BLOCK):
@@ -161,6 +176,7 @@ def _clip(residual: NDArray, weights: NDArray, kept: NDArray) -> bool:
     return bool(changes > 0)
 
 
+@twin
 @kernel
 def _robust_sky(
     image: NDArray,
@@ -196,7 +212,7 @@ def _robust_sky(
                 w = weights[i, p] * _PER_STEP
                 data[i, p] *= g
                 weights[i, p] = kept[i, p] = w / (_ONE + w * square * error[p])
-        for attempt in range(3 if final else 6):
+        for attempt in range(attempts(final)):
             _solve(data, kept, design, ridge, normal, fit)
             for i in range(count):
                 for p in range(_BLOCK):
@@ -220,6 +236,7 @@ def _robust_sky(
     return out
 
 
+@twin
 @kernel
 def _subtract(image: NDArray, template: NDArray, counts: NDArray) -> None:
     for i in range(len(image)):
@@ -254,8 +271,8 @@ def subtract_static(
     response = np.ascontiguousarray(design[:, 0])
     template, precision, worst = _mean_sky(image, weight, gain, response)
     flat = image.reshape(len(image), -1), weight.reshape(len(image), -1)
-    odd = np.flatnonzero(worst > _OUTLIER**2)
-    no_light = np.zeros(len(odd), np.float32)
+    odd = np.flatnonzero(worst > OUTLIER**2)
+    no_light = np.zeros_like(odd, dtype=np.float32)
     template.ravel()[odd] = _robust_sky(*flat, gain, response[:, None].copy(), errors, odd, no_light, False)[0]
     starlight = 2 * np.abs(smooth(template, fwhm))  # Smoothing halves a star's peak.
     busy = np.flatnonzero(_on_star(design, precision, starlight))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from xstack.cube.chunks import Box, even_size
+from xstack.cube.boxes import Box, even_size
 from xstack.cube.stack import Stack
 
 BYTES_PER_VOXEL = 9  # pixel, weight, packed result, and slack for the maps

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xstack.buffers import Buffers
-from xstack.cube.chunks import Box
+from xstack.cube.boxes import Box
 from xstack.cube.stack import Stack
 from xstack.likelihood.filters import Filters, correlate
 from xstack.likelihood.static import StaticSky, seeing_design, smooth, smoothing_radius, star_errors, subtract_static
@@ -56,6 +56,9 @@ class NoiseModel:
         """Nearer than this to a window's edge, results depend on the window."""
         return self.filters.radius + smoothing_radius(self.stack.fwhm) * (1 if self.stack.differenced else 2)
 
+    def exposures_near(self, box: Box) -> NDArray:
+        return np.flatnonzero(box.grown(self.halo).meets(self.stack.footprints))
+
 
 @dataclass(frozen=True)
 class Window:
@@ -100,11 +103,19 @@ def filter_window(model: NoiseModel, exposures: NDArray, image: NDArray, weight:
     return Window(exposures, image, weight, 1 / np.sqrt(np.maximum(excess, 1)), sky.starlight)
 
 
+def read_window(model: NoiseModel, exposures: NDArray, box: Box, buffers: Buffers) -> tuple[NDArray, NDArray]:
+    """The pixels and weights of `box`, grown by the model's halo."""
+    padded = box.grown(model.halo)
+    (image,), (weight,) = model.stack.read(exposures, np.array([[padded[::2]]]), padded.shape, buffers)
+    return image, weight
+
+
+def compute_window(model: NoiseModel, exposures: NDArray, image: NDArray, weight: NDArray) -> Window:
+    """Turn pixels into likelihood images, in place, on whichever device holds them."""
+    return filter_window(model, exposures, image, weight, remove_static(model, exposures, image, weight))
+
+
 def likelihood_window(model: NoiseModel, box: Box, buffers: Buffers) -> Window | None:
     """The likelihood images of `box` grown by the model's halo, or None where no exposure has data."""
-    padded = box.grown(model.halo)
-    exposures = np.flatnonzero(padded.meets(model.stack.footprints))
-    if len(exposures) == 0:
-        return None
-    (image,), (weight,) = model.stack.read(exposures, np.array([[padded[::2]]]), padded.shape, buffers)
-    return filter_window(model, exposures, image, weight, remove_static(model, exposures, image, weight))
+    exposures = model.exposures_near(box)
+    return compute_window(model, exposures, *read_window(model, exposures, box, buffers)) if len(exposures) else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from xstack.cube.chunks import Box
+from xstack.cube.boxes import Box
 from xstack.motion.linear import Velocities
 
 ROW_SPACING = np.sqrt(3) / 2

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xstack.cube.astrometry import Sky, grid_points
-from xstack.cube.chunks import Box
+from xstack.cube.boxes import Box
 from xstack.errors import InputError
 
 _SKY_RATE, _PIXEL_RATE = u.arcsec / u.hour, u.pix / u.hour

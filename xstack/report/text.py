@@ -74,7 +74,7 @@ def candidates(table: Any, folder: str) -> str:
         lines.append(f"... and {len(accepted) - _MOST_ROWS} more")
     lines.append(
         f"{len(accepted)} accepted above S/N {table.meta['threshold']:.2f}, and {len(table) - len(accepted)} "
-        f"flagged: {Path(folder) / 'candidates.ecsv'}"
+        f"flagged: {folder.rstrip('/')}/candidates.ecsv"
     )
     return "\n".join(lines)
 

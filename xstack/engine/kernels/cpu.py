@@ -2,40 +2,26 @@
 
 Exposures are first summed within each segment of the night, once for a whole cell of templates. Each
 template then adds one shifted row from each segment. The signal A is summed at every start, in
-saturating 8-bit lanes. The
-information B varies slowly, so it is summed at every second start, by the same code.
+saturating 8-bit lanes. The information B varies slowly, so it is summed at every second start, by the same code.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
 
+from xstack.buffers import Buffers
+from xstack.cube.boxes import Box, even_size
+from xstack.engine.kernels.layout import MOST_SURVIVORS, PAD, RUN, Paths, Planes, Scales, Test, cell_spans, empty_planes
 from xstack.simd import any_greater, convert, kernel, load, maximum, narrow, repeat_twice, splat, sqrt, store
 
-PAD = 64  # zeros between the rows of a plane, which stand in for bounds checks
-RUN = 128  # starts in one vector
 _HALF_RUN = RUN // 2
-
-
-class Planes(NamedTuple):
-    """Each exposure as phases x phases planes, so that strided starts are consecutive in memory."""
-
-    values: NDArray  # flat
-    layout: NDArray  # (exposure, 5): index of the first value, first row, rows, first column, columns
-    phases: int
-    bits: int  # dropped from the sum over a segment, to fit it in the values' own type
-
-
-class Paths(NamedTuple):
-    """Template m of cell c is at `within[c, i] + between[m, s]` in exposure i of segment s, as (x, y)."""
-
-    within: NDArray
-    between: NDArray
+_ROWS, _COLUMNS = 48, 4 * RUN  # starts in one pass, whose segment sums stay in cache
 
 
 @kernel
-def fill_signal(packed: NDArray, unit: int, phases: int, limit: int, scale: float, out: NDArray, start: int) -> None:
+def _fill_signal(packed: NDArray, unit: int, phases: int, limit: int, scale: float, out: NDArray, start: int) -> None:
     """Write one exposure's clipped, weighted S/N. Both sides of `packed` are multiples of the stride."""
     rows, columns = packed.shape[0] // (unit * phases), packed.shape[1] // (unit * phases)
     line, pitch = np.empty(packed.shape[1], np.int8), columns + PAD
@@ -57,8 +43,8 @@ def fill_signal(packed: NDArray, unit: int, phases: int, limit: int, scale: floa
 
 
 @kernel
-def fill_information(packed: NDArray, step: int, scale: float, dither: float, out: NDArray, start: int) -> None:
-    """Write one exposure's information at every `step`-th pixel. `dither` unbiases the sum of rounded values."""
+def _fill_information(packed: NDArray, step: int, scale: float, dither: float, out: NDArray, start: int) -> None:
+    """Write one exposure's information at every `step`-th pixel."""
     columns = packed.shape[1] // step
     for y in range(packed.shape[0] // step):
         row, target = packed[y * step + step // 4, step // 4 :], out[start + y * (columns + PAD) :]
@@ -151,24 +137,9 @@ def _collect(run: NDArray, columns: int, y: int, x: int, template: int, found: N
 
 
 @kernel
-def screen_area(
-    signal: Planes,
-    information: Planes,
-    signal_paths: Paths,
-    information_paths: Paths,
-    segments: NDArray,
-    cells: NDArray,
-    factors: NDArray,
-    floor: int,
-    area: tuple,
-    work: tuple,
-    found: NDArray,
-) -> int:
-    """Find the (x, y, template) in `area` with `A >= int(factors[template] * sqrt(max(B, floor)))`.
-
-    `area` starts on an even row and column. Column 3 of `found` is 1024 times A over that limit. Returns the
-    number found, which may be more than `found` holds.
-    """
+def _screen_area(signal: Planes, information: Planes, test: Test, area: tuple, work: tuple, found: NDArray) -> int:
+    """Returns the number of survivors, which may be more than `found` holds."""
+    signal_paths, information_paths, segments, cells, factors, floor = test
     top, rows, left, columns = area
     a_sums, a_pitch, b_sums, b_pitch = work
     width, pairs, count = (columns + RUN - 1) // RUN * RUN, (rows + 1) // 2, 0
@@ -201,3 +172,40 @@ def screen_area(
                         store(run, 0, lower if y % 2 else upper)
                         count = _collect(run, columns - x, top + y, left + x, first + m, found, count)
     return count
+
+
+def fill_planes(values: NDArray, layout: NDArray, scales: Scales, buffers: Buffers) -> tuple[Planes, Planes]:
+    """The signal and the information of packed cutouts."""
+    signal, information = empty_planes(layout, scales, lambda size, kind: buffers.zeros(kind.__name__, (size,), kind))
+    unit, phases, _, limit, a_scales, b_scales, dither = scales
+    for i, (start, _, rows, _, columns) in enumerate(layout.tolist()):
+        packed = values[start : start + rows * columns].reshape(rows, columns)
+        _fill_signal(packed, unit, phases, limit, a_scales[i], signal.values, signal.layout[i, 0])
+        _fill_information(
+            packed, 2 * unit * phases, b_scales[i], dither[i], information.values, information.layout[i, 0]
+        )
+    return signal, information
+
+
+def _workspace(paths: Paths, cells: NDArray, planes: Planes, rows: int, columns: int) -> tuple[NDArray, int]:
+    """Room for one cell's segment sums, aligned to cache lines, and its row pitch."""
+    low, high = cell_spans(paths, cells)
+    extra_x, extra_y = ((high - low).max(axis=0) // planes.phases + 1).T
+    pitch = (-(-(columns + int(extra_x.max())) // PAD) | 1) * PAD  # An odd multiple spreads over cache sets.
+    sums = np.empty(planes.phases**2 * int((rows + extra_y).sum()) * pitch + 64, planes.values.dtype)
+    return sums[-sums.ctypes.data % 64 // sums.itemsize :], pitch
+
+
+def survivors(signal: Planes, information: Planes, test: Test, starts: Box) -> Iterator[NDArray]:
+    """Rows of (x, y, template, 1024 times A over its limit). `starts` begins on an even row and column."""
+    y0, y1, x0, x1 = starts
+    rows = 2 * even_size(-(-(y1 - y0) // 2), _ROWS // 2)
+    columns = RUN * even_size(-(-(x1 - x0) // RUN), _COLUMNS // RUN)
+    work = (
+        *_workspace(test.signal, test.cells, signal, rows, columns),
+        *_workspace(test.information, test.cells, information, rows // 2, columns // 2),
+    )
+    found = np.empty((MOST_SURVIVORS, 4), np.int32)
+    for y, x in product(range(y0, y1, rows), range(x0, x1, columns)):
+        area = (y, min(rows, y1 - y), x, min(columns, x1 - x))
+        yield found[: _screen_area(signal, information, test, area, work, found)].copy()
