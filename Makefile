@@ -2,13 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow test-servers lint bench gpu-check
 
 demo: $(READY)
 	$(BIN)/xstack demo -o xstack-demo --overwrite
 
 test: $(READY)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -s -m slow
@@ -20,6 +20,10 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed
+
+# With the Python that you run, so that it works in any environment that has CuPy.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check gpu-check.json
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

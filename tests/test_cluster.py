@@ -22,7 +22,7 @@ from xstack.paths import files_under, locate
 from xstack.settings import Resources
 from xstack.tasks import open_runner
 
-LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None}
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 
 @pytest.fixture(scope="module")
