@@ -7,7 +7,7 @@ import numba
 import numpy as np
 
 import xstack
-from benchmarks.workloads import LATTICE_DRIFT_PX, THRESHOLD
+from benchmarks.sizes import LATTICE_DRIFT_PX, THRESHOLD
 
 
 @numba.njit(nogil=True, fastmath=True, error_model="numpy")
@@ -34,7 +34,7 @@ def direct_rate(workload, workers):
     """Samples per second on all `workers`, for a slice of the real lattice, with the best run length."""
     night, halo, rows, width = workload.night, int(workload.longest_px / 2) + 1, 4, 1024
     psi = np.random.default_rng(0).random((night.exposures, rows + 2 * halo, width + 2 * halo), np.float32)
-    phi, velocities = psi + 1, workload.reference_velocities()
+    phi, velocities = psi + 1, workload.size.reference_velocities()
     velocities = velocities[len(velocities) // 4 :][:2000]  # Neighbours, as they would come, so the cache helps.
     dx, dy = halo + np.rint(velocities.T[:, :, None] * night.hours).astype(np.int64)
     offsets = (np.arange(night.exposures) * psi.shape[1] + dy) * psi.shape[2] + dx

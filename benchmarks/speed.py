@@ -7,17 +7,17 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from dask.system import CPU_COUNT
 
 import xstack
+from benchmarks.parts import run_parts
 from benchmarks.reference import direct_rate, reference_recovers
-from benchmarks.workloads import NIGHT, THRESHOLD, WIDE
+from benchmarks.sizes import THRESHOLD
+from benchmarks.workloads import NIGHT, WIDE
 
 REPEATS = 5
 
@@ -38,7 +38,7 @@ def _compare(workload, source, folder, floor):
         seconds.append(time.perf_counter() - start)
         shutil.rmtree(folder / "run")
     rate, median = direct_rate(workload, CPU_COUNT), np.median(seconds)
-    direct = workload.reference_samples / rate
+    direct = workload.size.reference_samples / rate
     found = (workload.night.match(workload.movers(), table) >= 0).sum()
     print(
         f"{workload.name}: {median:.2f} s ({min(seconds):.2f} to {max(seconds):.2f}) against {direct:.0f} s for the "
@@ -92,7 +92,7 @@ def memory(folder):
     for share in (0.1, 0.3, 1):
         part = NIGHT.with_shape(tuple(round(side * share**0.5) for side in NIGHT.night.shape))
         frames = part.night.write(folder / "frames", part.movers())
-        options = f"--rate 0:{part.fastest} --rate-unit pix/h --threshold {THRESHOLD} --overwrite".split()
+        options = f"--rate 0:{part.size.fastest} --rate-unit pix/h --threshold {THRESHOLD} --overwrite".split()
         # Not the kernel's count for a child, which starts from its parent's peak.
         code = "import sys, xstack.cli.main as m; m.main(sys.argv[1:]); print(open('/proc/self/status').read())"
         command = [sys.executable, "-c", code, "search", frames, "-o", folder / "run", *options]
@@ -103,8 +103,4 @@ def memory(folder):
 
 
 if __name__ == "__main__":
-    parts, met = {part.__name__: part for part in (wide, night, sensitivity, memory)}, []
-    for name in sys.argv[1:] or parts:
-        with tempfile.TemporaryDirectory(prefix="xstack-bench-") as scratch:
-            met.append(parts[name](Path(scratch)))
-    sys.exit(0 if all(met) else "A target was missed.")
+    run_parts(wide, night, sensitivity, memory)

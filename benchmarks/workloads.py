@@ -6,10 +6,8 @@ import astropy.units as u
 import numpy as np
 
 import xstack
+from benchmarks.sizes import SIZES, Size
 from xstack.synthetic import Mover, Night
-
-THRESHOLD = 8.0
-LATTICE_DRIFT_PX = 2.0  # between neighbouring velocities of the reference search, over the whole night
 
 
 @dataclass(frozen=True)
@@ -20,21 +18,12 @@ class Workload:
     planted: int = 60
 
     @property
-    def fastest(self):
-        return self.longest_px / self.night.span_h
+    def size(self):
+        return Size(self.night.shape, self.night.exposures, self.night.span_h, self.longest_px)
 
     @property
     def motion(self):
-        return xstack.Linear(rate=[0, self.fastest] * u.pix / u.hour)
-
-    def reference_velocities(self):
-        reach = int(self.longest_px / LATTICE_DRIFT_PX)
-        grid = np.mgrid[-reach : reach + 1, -reach : reach + 1].reshape(2, -1).T
-        return grid[np.hypot(*grid.T) <= reach] * LATTICE_DRIFT_PX / self.night.span_h
-
-    @property
-    def reference_samples(self):
-        return len(self.reference_velocities()) * self.night.exposures * float(np.prod(self.night.shape))
+        return xstack.Linear(rate=[0, self.size.fastest] * u.pix / u.hour)
 
     def movers(self):
         """Uniform over the field and the bank, from 5 FWHM long, at ideal S/N from 7 to 11."""
@@ -50,23 +39,21 @@ class Workload:
         return replace(self, night=replace(self.night, shape=shape), planted=planted)
 
 
-WIDE = Workload("wide", Night(shape=(1024, 1024), exposures=200, span_h=6.0, sky=4000, seed=10), 400)
-NIGHT = Workload(
+def _workload(name, **conditions):
+    shape, exposures, span_h, longest_px = SIZES[name]
+    return Workload(name, Night(shape, exposures, span_h, sky=4000, **conditions), longest_px)
+
+
+WIDE = _workload("wide", seed=10)
+NIGHT = _workload(
     "night",
-    Night(
-        shape=(2048, 4096),
-        exposures=100,
-        span_h=4.0,
-        exposure_s=120,
-        seeing_change=0.12,
-        cloud_mag=0.3,
-        elongation=0.15,
-        moffat_beta=3.0,
-        dither_px=20,
-        rotation_deg=0.05,
-        stars_per_mpx=600,
-        sky=4000,
-        seed=20,
-    ),
-    60,
+    exposure_s=120,
+    seeing_change=0.12,
+    cloud_mag=0.3,
+    elongation=0.15,
+    moffat_beta=3.0,
+    dither_px=20,
+    rotation_deg=0.05,
+    stars_per_mpx=600,
+    seed=20,
 )

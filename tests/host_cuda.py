@@ -34,6 +34,7 @@ struct Three { unsigned x, y, z; };
 static thread_local Three blockIdx, blockDim, threadIdx;
 inline int __float_as_int(float value) { int bits; std::memcpy(&bits, &value, 4); return bits; }
 template <class T> T atomicAdd(T* total, T more) { T before = *total; *total += more; return before; }
+template <class T> void atomicMax(T* most, T value) { *most = max(*most, value); }
 // As the driver does, take each argument from its address. Threads run backward, as no order is promised.
 template <class... A, size_t... I>
 int run(void (*kernel)(A...), const unsigned* shape, void** arguments, const int* sizes, std::index_sequence<I...>) {
@@ -154,8 +155,8 @@ class Stream:
         pass
 
 
-def _gaussian_filter(values, sigma, mode, truncate):
-    return Array(ndimage.gaussian_filter(values.host, sigma, mode=mode, truncate=truncate))
+def _gaussian_filter(values, sigma, mode, radius):
+    return Array(ndimage.gaussian_filter(values.host, sigma, mode=mode, radius=radius))
 
 
 def _reset():
@@ -170,6 +171,7 @@ def _reset():
 
 def install(modules=sys.modules):
     """Give this process a GPU."""
+    import_module("xstack.api")  # Dask and xarray look for the real CuPy as they load.
     modules["cupy"], modules["cupyx.scipy.ndimage"] = Device(), SimpleNamespace(gaussian_filter=_gaussian_filter)
     _reset()
 

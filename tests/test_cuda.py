@@ -1,8 +1,10 @@
 """The CUDA path against the CPU's: on the host in every test run, and on a real GPU in `make gpu-check`."""
 
 import ctypes
+import json
 import subprocess
 import sys
+from dataclasses import replace
 from importlib import import_module
 from importlib.metadata import PackageNotFoundError, files
 
@@ -10,9 +12,13 @@ import numpy as np
 import pytest
 
 import xstack
+from benchmarks import gpu_check, gpu_kernels
+from benchmarks.sizes import Size
+from benchmarks.workloads import WIDE
 from tests.helpers import assert_same_objects
-from xstack import devices, gpu
+from xstack import devices, gpu, stages
 from xstack.buffers import Buffers
+from xstack.candidates import follow
 from xstack.cube.boxes import Box
 from xstack.cube.stack import stack_of
 from xstack.likelihood.calibrate import calibrate
@@ -64,9 +70,6 @@ def test_candidates_equal_the_cpus(cuda, awkward, device):
 
 
 def test_follow_up_on_the_gpu_keeps_the_seeds_that_climb(cuda, awkward, monkeypatch):
-    from xstack import stages
-    from xstack.candidates import follow
-
     counts = []
 
     def compare(values, layout, night, seeds, keep):
@@ -104,8 +107,18 @@ def test_halves_cover_a_box():
     assert Box(4, 14, 0, 7).halves(4) == (Box(4, 12, 0, 7), Box(12, 14, 0, 7))
 
 
-def test_the_screen_on_a_gpu_imports_only_numpy():
-    code = (
-        "import sys, benchmarks.gpu_kernels; print({'numba', 'scipy', 'astropy', 'dask', 'xarray'} & set(sys.modules))"
-    )
+def test_the_kernel_check_imports_only_numpy():
+    code = "import sys, benchmarks.gpu_check; print({'numba', 'scipy', 'astropy', 'dask', 'xarray'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+@pytest.mark.parametrize("name", ["wide", "night"])
+def test_the_kernel_check_finds_its_planted_movers(cuda, name):
+    result = gpu_kernels.measure(name, Size((90, 100), 30, 4.0, 16), planted=4)
+    assert result["planted_found"] == 4 and result["seeds_returned"] < result["survivors"]
+
+
+def test_the_check_of_candidates_tells_same_from_different(cuda, tmp_path):
+    small = replace(WIDE, night=replace(WIDE.night, shape=(200, 200), exposures=20), longest_px=30, planted=8)
+    assert json.dumps(gpu_check.candidates(small, tmp_path, kept := {})).startswith('{"passed": true')
+    assert not gpu_check._compare(kept["wide"][2][1:], kept["wide"][2])["passed"]

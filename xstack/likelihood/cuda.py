@@ -20,9 +20,8 @@ KERNELS = gpu.Kernels(
 
 
 def smooth(values: NDArray, fwhm: float) -> NDArray:
-    sigma = static.SMOOTHING * fwhm
     gaussian_filter = import_module("cupyx.scipy.ndimage").gaussian_filter
-    return gaussian_filter(values, sigma, mode="nearest", truncate=static.smoothing_radius(fwhm) / sigma)
+    return gaussian_filter(values, static.SMOOTHING * fwhm, mode="nearest", radius=static.smoothing_radius(fwhm))
 
 
 def mean_sky(image: NDArray, weight: NDArray, gain: NDArray, response: NDArray) -> tuple:

@@ -1,12 +1,15 @@
 """A hexagonal lattice of velocities, in cells that share partial sums and blocks that make tasks."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from xstack.cube.boxes import Box
-from xstack.motion.linear import Velocities
+
+if TYPE_CHECKING:  # It would load astropy.
+    from xstack.motion.linear import Velocities
 
 ROW_SPACING = np.sqrt(3) / 2
 COVERING_RADIUS = 1 / np.sqrt(3)
@@ -16,7 +19,7 @@ COVERING_RADIUS = 1 / np.sqrt(3)
 class Bank:
     """Template (row, column) has velocity `step * (column + row % 2 / 2, row * ROW_SPACING)` px/h."""
 
-    velocities: Velocities
+    velocities: "Velocities"
     step: float
     cell: int  # rows and columns of templates in a cell
 
