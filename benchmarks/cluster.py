@@ -50,9 +50,7 @@ def scaling(folder):
                 with client.as_current():
                     seconds.append(_seconds(cube, workload, folder))
             slow, fast = np.median(np.reshape(seconds[2:], (-1, 2)), axis=0)
-            print(
-                f"{workload.name}: {slow:.2f} s on one process and {fast:.2f} s on two: {slow / fast:.2f} times as fast."
-            )
+            print(f"{workload.name}: {slow:.2f} s on one process, {fast:.2f} s on two: {slow / fast:.2f} times.")
             ratios.append(slow / fast)
     return min(ratios) >= 1.8
 
@@ -89,7 +87,7 @@ def overhead(folder):
             real_map(runner, "Tiny", function, context, items)
             wall, own, scheduler = (1e3 * (clock() - t) / TINY_TASKS for clock, t in zip(clocks, start, strict=True))
             print(
-                f"Each of {len(items):,} tasks: {scheduler:.2f} ms in the scheduler, {own:.2f} in the client, {wall:.2f} in all."
+                f"{len(items):,} tasks, each {scheduler:.2f} ms of scheduler, {own:.2f} of client, {wall:.2f} in all."
             )
             items = items[:1]
         return real_map(runner, label, function, context, items, *rest)
