@@ -1,7 +1,7 @@
 """The public functions. Each command is a thin layer over one of these."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -11,6 +11,7 @@ from typing import Any
 import xarray as xr
 from astropy.table import QTable
 from dask.base import tokenize
+from numpy.typing import NDArray
 
 from xstack.candidates.table import RESULT, make_table, write_table
 from xstack.cube import store
@@ -98,31 +99,73 @@ def _scratch(found: xr.Dataset | list[Location], work: Workspace, runner: Runner
 
 
 @dataclass(frozen=True)
-class _Job:
-    """A search that is ready to run."""
+class Search:
+    """A search as it was asked for, with its input found and its options checked."""
 
+    found: xr.Dataset | list[Location]
+    motion: Linear
+    reading: Reading
+    detection: Detection
+    resources: Resources
+
+    @classmethod
+    def of(cls, source: Source, motion: Linear, options: dict[str, Any]) -> "Search":
+        reading, detection, resources = split_options(options, Reading, Detection, Resources)
+        if not isinstance(motion, Linear):
+            raise InputError(f"The motion must be an xstack.Linear, not {motion!r}.")
+        return cls(_resolve(source, reading), motion, reading, detection, resources)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {**self.motion.describe(), **asdict(self.detection), **asdict(self.reading)}
+
+    def signature(self) -> dict[str, Any]:
+        """What decides the result."""
+        found = self.found
+        inputs = signature(found, self.reading) if isinstance(found, list) else {"cube": _identity(found)}
+        return {**self.settings, **inputs, "xstack version": __version__}
+
+
+@dataclass(frozen=True)
+class Job:
+    """A search whose cube is ready."""
+
+    asked: Search
     cube: xr.Dataset
     stack: Stack
-    plan: Plan
     runner: Runner
     work: Workspace
     scratch: Location
 
+    @property
+    def wcs(self) -> str:
+        return str(self.cube.attrs.get("wcs", ""))
+
+    def plan(self) -> Plan:
+        return self.runner.fit(partial(make_plan, self.stack, self.asked.motion, self.wcs, self.asked.detection))
+
+    def tracks(self) -> tuple[NDArray, dict[str, Any]]:
+        """The tracks, and a summary of the plan that found them."""
+        chosen = self.plan()
+        return find_tracks(self.stack, chosen, self.runner, self.scratch), chosen.summary
+
+    def write(self, table: QTable) -> None:
+        self.work.require_owner()
+        write_table(table, self.work.root.parent, self.work.folder)
+
 
 @contextmanager
-def _job(source: Source, motion: Linear, output: Name | None, overwrite: bool, options: dict) -> Iterator[_Job]:
-    reading, detection, resources = split_options(options, Reading, Detection, Resources)
-    if not isinstance(motion, Linear):
-        raise InputError(f"The motion must be an xstack.Linear, not {motion!r}.")
-    found = _resolve(source, reading)
-    inputs = signature(found, reading) if isinstance(found, list) else {"cube": output and _identity(found)}
-    wanted = {**_settings(motion, options), **inputs, "xstack version": __version__}
+def open_job(
+    asked: Search, output: Name | None, wanted: dict[str, Any], *, overwrite: bool, runner: Runner | None = None
+) -> Iterator[Job]:
+    """Claim the output and make the cube. Interrupted work resumes only if `wanted` is the same."""
+    found, reading = asked.found, asked.reading
     with ExitStack() as scope:
         folder = resolve(output or scope.enter_context(tempfile.TemporaryDirectory(prefix="xstack-")))
         work = scope.enter_context(workspace(folder / "unfinished", wanted, overwrite=overwrite, kept=bool(output)))
         if (folder / RESULT).exists() and not overwrite and not work.resumed:
             raise InputError(f"{folder} already holds a result. Replace it with --overwrite, or choose another.")
-        runner = scope.enter_context(open_runner(resources))
+        runner = runner or scope.enter_context(open_runner(asked.resources))
         scope.enter_context(runner.recording(work if output else None))
         if isinstance(found, list):
             runner.require_visible(found[:1])
@@ -131,11 +174,9 @@ def _job(source: Source, motion: Linear, output: Name | None, overwrite: bool, o
         scratch = _scratch(found, work, runner)
         if isinstance(found, list):  # The cube is kept with the result, if the workers can write there.
             path = (scratch if not output or runner.unshared(work.folder) else folder) / "cube.zarr"
-            made = store.stored_attrs(path).get("made_from") == inputs
+            made = store.stored_attrs(path).get("made_from") == signature(found, reading)
             found = store.open_cube(path) if made else ingest_files(found, path, reading, runner, overwrite=overwrite)
-        stack = stack_of(found, differenced=reading.differenced)
-        chosen = runner.fit(partial(make_plan, stack, motion, found.attrs.get("wcs", ""), detection))
-        yield _Job(found, stack, chosen, runner, work, scratch)
+        yield Job(asked, found, stack_of(found, differenced=reading.differenced), runner, work, scratch)
 
 
 def _identity(cube: xr.Dataset) -> str:
@@ -145,15 +186,10 @@ def _identity(cube: xr.Dataset) -> str:
     return tokenize(stored, cube.drop_vars(store.PIXEL_ARRAYS).compute(scheduler="synchronous"))
 
 
-def _settings(motion: Linear, options: dict[str, Any]) -> dict[str, Any]:
-    reading, detection, _ = split_options(options, Reading, Detection, Resources)
-    return {**motion.describe(), **asdict(detection), **asdict(reading)}
-
-
 def plan(source: Source, motion: Linear, **options: Any) -> dict[str, Any]:
     """What `search` would do with the same arguments: its threshold, depth, bank, memory and time."""
-    with _job(source, motion, None, False, options) as job:
-        return job.plan.summary
+    with open_job(Search.of(source, motion, options), None, {}, overwrite=False) as job:
+        return job.plan().summary
 
 
 def search(
@@ -164,29 +200,38 @@ def search(
     With an `output` folder or URL the table is also written there, and an interrupted search resumes. `options`
     are those of `Reading`, `Detection` and `Resources`. An active Dask client is used if there is one.
     """
-    with _job(source, motion, output, overwrite, options) as job:
-        cube, settings, stored = job.cube, _settings(motion, options), store.source_of(job.cube)
-        before = stored and store.stored_attrs(stored)
-        tracks = find_tracks(job.stack, job.plan, job.runner, job.scratch)
-        if stored and store.stored_attrs(stored) != before:
-            raise RunError(f"{stored} was replaced or deleted during the search, so there is no result.")
-        zero_point = cube.attrs.get("zero_point") if settings["zero_point"] is None else settings["zero_point"]
-        table = make_table(tracks, job.stack, cube.attrs.get("wcs", ""), zero_point)
-        table.meta.update(_provenance(cube, job.stack, job.plan, job.runner), settings=settings, zero_point=zero_point)
+    asked = Search.of(source, motion, options)
+    with open_job(asked, output, asked.signature() if output else {}, overwrite=overwrite) as job:
+        table = candidates_of(job)
         if output:
-            job.work.require_owner()
-            write_table(table, job.work.root.parent, job.work.folder)
+            job.write(table)
     return table
 
 
-def _provenance(cube: xr.Dataset, stack: Stack, chosen: Plan, runner: Runner) -> dict[str, Any]:
-    listed = cube[["file", "checksum"]].isel(exposure=stack.layers).compute(scheduler="synchronous")
+def candidates_of(job: Job, find: Callable[[Job], tuple[NDArray, dict[str, Any]]] = Job.tracks) -> QTable:
+    cube, settings, stored = job.cube, job.asked.settings, store.source_of(job.cube)
+    before = stored and store.stored_attrs(stored)
+    tracks, summary = find(job)
+    if stored and store.stored_attrs(stored) != before:
+        raise RunError(f"{stored} was replaced or deleted during the search, so there is no result.")
+    zero_point = cube.attrs.get("zero_point") if settings["zero_point"] is None else settings["zero_point"]
+    table = make_table(tracks, job.stack, job.wcs, zero_point)
+    table.meta.update(_provenance(cube, job.stack, summary, job.runner), settings=settings, zero_point=zero_point)
+    return table
+
+
+def versions() -> dict[str, str]:
     libraries = ("numpy", "scipy", "numba", "astropy", "dask", "xarray", "zarr")
+    return {"xstack": __version__, **{name: version(name) for name in libraries}}
+
+
+def _provenance(cube: xr.Dataset, stack: Stack, summary: dict[str, Any], runner: Runner) -> dict[str, Any]:
+    listed = cube[["file", "checksum"]].isel(exposure=stack.layers).compute(scheduler="synchronous")
     return {
         "format": RESULT_FORMAT,
-        "threshold": chosen.design.threshold,
-        "plan": chosen.summary,
-        "versions": {"xstack": __version__, **{name: version(name) for name in libraries}},
+        "threshold": summary["threshold"],
+        "plan": summary,
+        "versions": versions(),
         "reference_file": cube.attrs.get("reference_file"),
         "inputs": [
             {"file": str(file), "xxh3_128": str(checksum)}

@@ -3,6 +3,7 @@
 import io
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import astropy.units as u
 import numpy as np
@@ -65,17 +66,26 @@ def make_table(tracks: NDArray, stack: Stack, wcs: str, zero_point: float | None
         "level": np.zeros(len(tracks), int),
         **dict(zip(("x_err", "y_err", "vx_err", "vy_err"), tracks["error"].T, strict=True)),
     }
+    return described(values, COLUMNS)
+
+
+def described(values: dict[str, Any], columns: dict[str, Any]) -> QTable:
+    """A table with the order, units and meanings that `columns` declares."""
     return QTable(
-        {name: values[name] for name in COLUMNS},
-        units={name: unit for name, (unit, _) in COLUMNS.items() if unit is not None},
-        descriptions={name: meaning for name, (_, meaning) in COLUMNS.items()},
+        {name: values[name] for name in columns},
+        units={name: unit for name, (unit, _) in columns.items() if unit is not None},
+        descriptions={name: meaning for name, (_, meaning) in columns.items()},
     )
+
+
+def as_ecsv(table: QTable) -> bytes:
+    table.write(text := io.StringIO(), format="ascii.ecsv")
+    return text.getvalue().encode(errors="backslashreplace")
 
 
 def write_table(table: QTable, folder: Location, drafts: Location) -> None:
     """Nothing in `folder` changes until both files are whole. `candidates.ecsv` comes last, and marks the end."""
-    table.write(text := io.StringIO(), format="ascii.ecsv")
-    write_whole(drafts / RESULT, text.getvalue().encode(errors="backslashreplace"))
+    write_whole(drafts / RESULT, as_ecsv(table))
     with tempfile.TemporaryDirectory() as local:  # astropy writes Parquet only to a path.
         table.write(parquet := Path(local, "candidates.parquet"))
         write_whole(drafts / parquet.name, parquet.read_bytes())
@@ -85,4 +95,4 @@ def write_table(table: QTable, folder: Location, drafts: Location) -> None:
 
 
 def read_table(folder: Location) -> QTable:
-    return QTable.read((folder / RESULT).read_text(encoding="utf-8"), format="ascii.ecsv")
+    return QTable.read((folder / RESULT).read_text(encoding="utf-8").split("\n"), format="ascii.ecsv")

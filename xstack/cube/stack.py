@@ -1,6 +1,6 @@
 """The usable exposures of a cube, as small arrays and pixel readers that any worker can hold."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -34,6 +34,7 @@ class Stack:
     detector_boxes: NDArray  # the footprints before any cropping, in which `to_detector` is scaled
     to_detector: NDArray
     differenced: bool
+    least_exposures: int  # Fewer do not make a track.
 
     def __len__(self) -> int:
         return len(self.layers)
@@ -62,10 +63,12 @@ class Stack:
     def hours(self) -> NDArray:
         return (self.mjd_utc - self.epoch_mjd_utc) * 24
 
-    @property
-    def least_exposures(self) -> int:
-        """Fewer exposures than this do not make a track."""
-        return int(np.clip(len(self) // 2, min(len(self), 3), 5))
+    def within(self, box: Box) -> "Stack":
+        """The part in a box. Positions keep their meaning, and pixels are read as quickly as from the whole."""
+        kept = box.meets(self.footprints)
+        names = ("layers", "mjd_utc", "exposure_h", "noise", "flux_scale", "psf", "detector_boxes", "to_detector")
+        footprints = np.clip(self.footprints[kept], np.repeat(box[::2], 2), np.repeat(box[1::2], 2))
+        return replace(self, footprints=footprints, **{name: getattr(self, name)[kept] for name in names})
 
     def read(
         self, exposures: NDArray, corners: NDArray, shape: tuple[int, int], buffers: Buffers
@@ -108,4 +111,5 @@ def stack_of(cube: xr.Dataset, *, differenced: bool = False) -> Stack:
         detector_boxes=boxes[layers],
         to_detector=small.to_detector.values,
         differenced=differenced or bool(cube.attrs.get("differenced")),
+        least_exposures=int(np.clip(len(layers) // 2, min(len(layers), 3), 5)),
     )
