@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from xstack.api import info, ingest, likelihood_images, plan, search
     from xstack.cube.store import open_cube
     from xstack.motion.linear import Linear
+    from xstack.recipes.run import run
     from xstack.report.demo import demo
 
 __all__ = [
@@ -22,9 +23,10 @@ __all__ = [
     "likelihood_images",
     "open_cube",
     "plan",
+    "run",
     "search",
 ]
-_HOMES = {"Linear": "motion.linear", "demo": "report.demo", "open_cube": "cube.store"}
+_HOMES = {"Linear": "motion.linear", "demo": "report.demo", "open_cube": "cube.store", "run": "recipes.run"}
 
 
 def __getattr__(name: str) -> Any:

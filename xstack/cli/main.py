@@ -1,10 +1,12 @@
 """The `xstack` command."""
 
 import argparse
+import io
 import logging
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any, NoReturn
 
@@ -50,13 +52,14 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="xstack", description=xstack.__doc__)
     parser.add_argument("--version", action="version", version=f"xstack {xstack.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    demo, ingest, info, search = (
+    demo, ingest, info, search, run = (
         commands.add_parser(name, help=purpose, description=purpose)
         for name, purpose in (
             ("demo", "make a small night, search it, and print what was planted and found"),
             ("ingest", "read FITS exposures into a Zarr cube"),
             ("info", "show what was read, measured and assumed for each exposure"),
             ("search", "find moving sources"),
+            ("run", "take the fields of a recipe through ingest and search, into one table"),
         )
     )
     for command in (ingest, info, search):
@@ -68,6 +71,8 @@ def build_parser() -> argparse.ArgumentParser:
     search.add_argument("-o", "--output", metavar="RUN", help="the folder for the results")
     for command in (demo, ingest, search):
         command.add_argument("--overwrite", action="store_true", help="replace an earlier result")
+    run.add_argument("recipe", metavar="RECIPE.toml", help="the fields, their settings and the output folder")
+    run.add_argument("--overwrite", action="store_true", help="replace results that this recipe did not make")
     info.add_argument("--json", action="store_true", help="print JSON")
     search.add_argument("--plan", action="store_true", help="print the threshold, depth and cost, and stop")
     motion = search.add_argument_group("motion")
@@ -78,6 +83,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_settings(ingest, Reading, Resources)
     _add_settings(info, Reading, Resources)
     _add_settings(search, Detection, Reading, Resources)
+    _add_settings(run, Resources)
     return parser
 
 
@@ -95,11 +101,25 @@ def _search(options: dict[str, Any]) -> str:
     return text.candidates(xstack.search(inputs, motion, output=output, overwrite=overwrite, **options), output)
 
 
+def _recipe(options: dict[str, Any]) -> str:
+    from xstack.report import text
+
+    logging.getLogger("xstack.recipes").setLevel(logging.INFO)
+    table = xstack.run(**options)
+    if not table.meta["failed"]:
+        return text.fields(table)
+    with suppress(BrokenPipeError):  # which would hide the failure
+        print(text.fields(table), flush=True)
+    raise InputError(text.failures(table))
+
+
 def _run(command: str, options: dict[str, Any]) -> str:
     from xstack.report import text
 
     if command == "search":
         return _search(options)
+    if command == "run":
+        return _recipe(options)
     if command == "demo":
         return text.demo(xstack.demo(**options), options["output"])
     if command == "ingest":
@@ -110,6 +130,8 @@ def _run(command: str, options: dict[str, Any]) -> str:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale lacks must not lose the summary.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options = vars(build_parser().parse_args(arguments))
         print(_run(options.pop("command"), options))

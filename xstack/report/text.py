@@ -79,6 +79,25 @@ def candidates(table: Any, folder: str) -> str:
     return "\n".join(lines)
 
 
+def fields(table: Any) -> str:
+    rows = [{"field": name, **status} for name, status in table.meta["fields"].items()]
+    formats = {"field": "", "state": "", "accepted": "d", "flagged": "d", "duplicates": "d", "threshold": ".2f"}
+    accepted = int(table["accepted"].sum())
+    return _printable(
+        f"{_columns(rows, formats | {'seconds': '.1f'})}\n{accepted} accepted, and {len(table) - accepted} flagged, in "
+        f"{len(rows) - len(table.meta['failed'])} of {len(rows)} fields: {table.meta['output']}/candidates.ecsv"
+    )
+
+
+def failures(table: Any) -> str:
+    failed = list(table.meta["failed"])
+    named = ", ".join(failed[:5]) + (f" and {len(failed) - 5} more" if len(failed) > 5 else "")
+    return _printable(
+        f"The table is incomplete: {named} failed. {table.meta['output']}/status.ecsv gives the causes. "
+        "Running the same command again repeats only what failed."
+    )
+
+
 def demo(table: Any, folder: str) -> str:
     formats = {"x": ".1f", "y": ".1f", "vx": ".2f", "vy": ".2f", "snr_per_frame": ".1f"}
     formats |= {"found_x": ".1f", "found_y": ".1f", "found_vx": ".2f", "found_vy": ".2f", "found_snr": ".1f"}

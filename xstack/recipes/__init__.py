@@ -1,0 +1,1 @@
+"""Many fields, from one TOML recipe to one table."""
