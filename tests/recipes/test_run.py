@@ -2,6 +2,7 @@ import shutil
 import uuid
 from dataclasses import replace
 
+import astropy.units as u
 import numpy as np
 import pytest
 from astropy.table import QTable
@@ -144,3 +145,30 @@ def test_patches_give_the_whole_search_and_resume(tmp_path, monkeypatch):
     assert (night.match(movers, table) >= 0).all()
     assert_same_objects(table, whole, tolerance=0.2)
     assert table.meta["fields"]["m"]["threshold"] == whole.meta["threshold"]
+
+
+def test_patches_of_a_mosaic_share_one_epoch_though_their_exposures_differ(tmp_path):
+    late = replace(NIGHT, centre=(359.94, 60.0), span_h=8.0, seed=7)
+    write(NIGHT, tmp_path / "frames/a", [mover(NIGHT, 40, 41, 4, -3, 30)])
+    write(late, tmp_path / "frames/b", [mover(late, 50, 30, -2, 3, 20)])
+    (path := tmp_path / "r.toml").write_text(
+        f'output = "out"\n{SHARED}patch = 100\n[[field]]\nname = "m"\ninputs = "frames/*/*.fits"'
+    )
+    table = xstack.run(path)
+    whole = xstack.search(tmp_path / "out/fields/m/cube.zarr", xstack.Linear([1, 4] * u.arcsec / u.hour))
+    assert_same_objects(table, whole, tolerance=0.3)
+    assert list(table["mjd_utc"]) == list(whole["mjd_utc"]) and len(table) == 2
+
+
+def test_a_field_with_no_wcs_or_no_tracks_is_reused_like_any_other(tmp_path):
+    def strip(index, hdu):
+        del hdu.header["CTYPE*"], hdu.header["CDELT*"], hdu.header["PC*"]
+
+    write(NIGHT, tmp_path / "data/a", [mover(NIGHT, 40, 41, 2, -3, 30)], strip)
+    write(NIGHT, tmp_path / "data/b")
+    (path := tmp_path / "r.toml").write_text(f'output = "out"\n{SHARED}{BOTH}')
+    assert "rate_unit pix/h" in xstack.run(path).meta["failed"]["a"]
+    path.write_text(f'output = "out"\n{SHARED}rate_unit = "pix/h"\n{BOTH}')
+    for expected in ("done done", "reused reused"):
+        table = xstack.run(path)
+        assert (states(table), list(table["field"])) == (expected, ["a"]) and np.isnan(table["ra"]).all()
