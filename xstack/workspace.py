@@ -1,11 +1,12 @@
 """The folder of an unfinished job: which job it is, which run owns it, and which of its tasks are finished."""
 
+import glob
 import io
 import json
 import socket
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,10 +15,11 @@ import numpy as np
 import psutil
 
 from xstack.errors import InputError, RunError
-from xstack.paths import DRAFT, Location, files_under, locate, remove, write_whole
+from xstack.paths import DRAFT, Location, files_under, is_local, locate, reaching, remove, write_whole
 
 Arrays = dict[str, Any]
 _PREFIX = "xstack-"
+_running: set[str] = set()  # the tokens of this process's runs
 
 
 @dataclass
@@ -72,7 +74,8 @@ class Workspace:
 
 def _read(path: Location) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_bytes()))
+        with reaching(path.parent):
+            return dict(json.loads(path.read_bytes()))
     except FileNotFoundError:
         return {}
     except (ValueError, TypeError) as error:
@@ -98,9 +101,14 @@ def _discard(root: Location, name: str) -> None:
         remove(root / "owner.json")
 
 
-def _open(root: Location, wanted: dict[str, Any], *, overwrite: bool) -> Workspace:
-    record, owner = _read(root / "job.json"), _read(root / "owner.json").get("process")
-    if owner and owner == _process(owner["pid"]):
+def _open(root: Location, wanted: dict[str, Any], token: str, *, overwrite: bool) -> Workspace:
+    if not is_local(root) and glob.has_magic(root.path):  # fsspec would copy and delete whatever matches.
+        raise InputError(f"{root.parent}: a URL to write to may not hold *, ? or [. Choose another output.")
+    record, claim = _read(root / "job.json"), _read(root / "owner.json")
+    owner = claim.get("process")
+    # A run that lost its store could not withdraw its claim, and in a notebook its process lives on.
+    ended = owner == _process(psutil.Process().pid) and claim.get("token") not in _running
+    if owner and owner == _process(owner["pid"]) and not ended:
         raise InputError(
             f"Another run (process {owner['pid']}) is writing to {root.parent}. Wait, or choose another output."
         )
@@ -117,10 +125,20 @@ def _open(root: Location, wanted: dict[str, Any], *, overwrite: bool) -> Workspa
         ours = (_PREFIX, DRAFT, "owner.json", "job.json")
         if root.is_file() or not all(path.name.startswith(ours) for path in root.iterdir()):
             raise InputError(f"{root} is in the way, and xstack did not make it. Choose another output.")
-    work = Workspace(root, record.get("name", _PREFIX + uuid.uuid4().hex), uuid.uuid4().hex, resumed=bool(record))
+    work = Workspace(root, record.get("name", _PREFIX + uuid.uuid4().hex), token, resumed=bool(record))
     me = {"token": work.token, "process": _process(psutil.Process().pid)}
     write_whole(root / "owner.json", json.dumps(me).encode())
     return work
+
+
+def _close(work: Workspace, *, discard: bool) -> None:
+    with reaching(root := work.root):
+        if work.is_owner():
+            _discard(root, work.name) if discard else remove(root / "owner.json")
+        elif _read(root / "job.json").get("name") != work.name:  # Its last tasks wrote after a rival tidied up.
+            with suppress(OSError):
+                remove(work.folder)
+                root.rmdir(recursive=False)
 
 
 @contextmanager
@@ -129,19 +147,19 @@ def workspace(
 ) -> Iterator[Workspace]:
     """A folder for unfinished work. If `kept`, it outlives an interruption and admits only the same job again."""
     wanted = json.loads(json.dumps(signature))
-    work, finished = _open(root, wanted, overwrite=overwrite), False
-    try:
-        if not work.resumed:
-            write_whole(root / "job.json", json.dumps({"name": work.name, "job": wanted}).encode())
-        yield work
-        finished = True
-    except InputError:
-        finished = not work.resumed  # The corrected command will differ, so there is nothing to resume.
-        raise
-    finally:
-        if work.is_owner():
-            _discard(root, work.name) if finished or not kept else remove(root / "owner.json")
-        elif _read(root / "job.json").get("name") != work.name:  # Its last tasks wrote after a rival tidied up.
-            with suppress(OSError):
-                remove(work.folder)
-                root.rmdir(recursive=False)
+    with ExitStack() as scope:
+        _running.add(token := uuid.uuid4().hex)
+        scope.callback(_running.discard, token)
+        with reaching(root):
+            work = _open(root, wanted, token, overwrite=overwrite)
+        try:
+            if not work.resumed:
+                write_whole(root / "job.json", json.dumps({"name": work.name, "job": wanted}).encode())
+            with reaching("An object store"):
+                yield work
+        except BaseException as error:
+            # After bad input the corrected command will differ, so there is nothing to resume.
+            with suppress(OSError):  # The first failure is the one to report.
+                _close(work, discard=not kept or (isinstance(error, InputError) and not work.resumed))
+            raise
+        _close(work, discard=True)

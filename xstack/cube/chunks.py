@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from xstack.errors import InputError, RunError
-from xstack.paths import Location, is_local, write_whole
+from xstack.errors import InputError
+from xstack.paths import Location, is_local, is_missing, reaching, store_failure, write_whole
 from xstack.simd import kernel
 
 _GAP_BYTES, _BATCH_BYTES = 2**17, 2**25
@@ -128,9 +128,9 @@ class ChunkFiles(Windows):
             for k in members:
                 missing = []
                 for (start, stop), reply in zip(ranges[k], replies, strict=False):
-                    missing.append(isinstance(reply, FileNotFoundError))
+                    missing.append(is_missing(reply))
                     if isinstance(reply, BaseException) and not missing[-1]:
-                        raise RunError(f"{self._path(pieces[k].cell)} cannot be read: {reply}") from reply
+                        raise store_failure(self.folder, reply) from reply
                     if not missing[-1]:
                         if len(reply) != stop - start:
                             raise self._damaged(pieces[k])
@@ -175,7 +175,8 @@ class AnyArray(Windows):
         for start in range(0, len(layers), step):
             slots = np.arange(start, min(start + step, len(layers)))
             part = self.variable[layers[slots], low[0] : high[0], low[1] : high[1]]
-            values = part.compute(scheduler="synchronous").values
+            with reaching("The cube"):
+                values = part.compute(scheduler="synchronous").values
             if self.steps is not None:
                 values = np.rint(np.clip(np.nan_to_num(values) * self.steps, 0, np.iinfo(self.dtype).max))
             chunk = np.array(values, self.dtype, order="C")

@@ -1,5 +1,6 @@
 """What a FITS file says about its exposure, without reading the pixels."""
 
+import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,8 +13,8 @@ from astropy.io import fits
 
 from xstack.cube.astrometry import Sky, wcs_text
 from xstack.cube.times import exposure_seconds, mid_exposure, number
-from xstack.errors import InputError
-from xstack.paths import is_local, locate
+from xstack.errors import InputError, RunError
+from xstack.paths import Location, is_local, locate, store_failure
 from xstack.settings import Reading
 
 _ROLES = {
@@ -54,19 +55,57 @@ class Frame:
         return Path(self.file).name
 
 
+class _RemoteFile(io.RawIOBase):
+    """Keeps a store's failure, which astropy may swallow or report as a damaged file."""
+
+    mode = "rb"
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        self.failure: Exception | None = None
+
+    def read(self, size: int = -1) -> bytes:
+        try:
+            return self._file.read(size)
+        except Exception as error:
+            self.failure = error
+            raise
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._file.seek(offset, whence)
+
+    def seekable(self) -> bool:
+        return True
+
+    readable = seekable
+
+
+@contextmanager
+def _open_remote(path: Location) -> Iterator[_RemoteFile]:
+    try:
+        opened = path.open("rb", cache_type="readahead", block_size=2**18)
+    except Exception as error:
+        raise store_failure(path, error) from error
+    with opened:
+        file = _RemoteFile(opened)
+        try:
+            yield file
+        finally:
+            if file.failure is not None:
+                raise store_failure(path, file.failure) from file.failure
+
+
 @contextmanager
 def open_fits(path: str) -> Iterator[fits.HDUList]:
-    """Open a file. Anything that goes wrong while it is read becomes an `InputError`."""
+    """Open a file. What is wrong with it becomes an `InputError`, and a store's failure a `RunError`."""
     where = locate(path)
     try:
         with (
-            nullcontext(path)
-            if is_local(where)
-            else where.open("rb", cache_type="readahead", block_size=2**18) as file,
+            nullcontext(path) if is_local(where) else _open_remote(where) as file,
             fits.open(file, do_not_scale_image_data=True) as hdus,
         ):
             yield hdus
-    except (InputError, MemoryError, ConnectionError, TimeoutError):
+    except (InputError, RunError, MemoryError, ConnectionError, TimeoutError):
         raise
     except Exception as error:  # A damaged file fails anywhere in astropy, or in its decompressors.
         raise InputError(f"truncated, or not FITS ({str(error).split('. ')[0].rstrip('.')}).") from error

@@ -19,7 +19,7 @@ from xstack.cube.header import Frame
 from xstack.cube.inputs import fingerprint
 from xstack.cube.psf import resized
 from xstack.errors import InputError
-from xstack.paths import Location, is_local, locate
+from xstack.paths import Location, files_under, is_file, is_local, locate
 from xstack.settings import Reading
 from xstack.tasks import SHARE_IT, Runner, require_stored
 from xstack.version import __version__
@@ -106,13 +106,13 @@ def _small_variables(layout: survey.Layout, results: list[Arrays]) -> dict[str, 
 
 def signature(files: list[Location], reading: Reading) -> dict[str, Any]:
     """What decides the contents of a cube."""
-    table = [path for path in map(locate, filter(None, [reading.table])) if path.is_file()]
+    table = [path for path in map(locate, filter(None, [reading.table])) if is_file(path)]
     inputs = xxhash.xxh3_128_hexdigest(ascii(fingerprint(files + table)).encode())
     return {"input files": inputs, "xstack version": __version__, **asdict(reading)}
 
 
 def _refuse_to_replace(path: Location, *, overwrite: bool, resumed: bool) -> None:
-    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+    if not path.exists() or (path.is_dir() and not any(path.iterdir() if is_local(path) else files_under(path))):
         return
     if "xstack_format" in store.stored_attrs(path):
         if not overwrite:

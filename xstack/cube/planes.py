@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from xstack.cube.header import Frame, open_fits
 from xstack.errors import InputError
-from xstack.paths import is_local, locate
+from xstack.paths import is_local, locate, reaching
 
 # Named mask bits (MP_* cards) that say the pixel is unusable. The rest, such as DETECTED, only describe it.
 _BAD_BITS = ("BAD", "SAT", "CR", "NO_DATA", "EDGE", "INTRP", "UNMASKEDNAN", "STREAK", "CROSSTALK")
@@ -25,7 +25,8 @@ class Planes:
 
 def checksum(path: str) -> str:
     if not is_local(where := locate(path)):
-        return xxhash.xxh3_128_hexdigest(where.read_bytes())
+        with reaching(where):
+            return xxhash.xxh3_128_hexdigest(where.read_bytes())
     with where.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         return xxhash.xxh3_128_hexdigest(content)
 

@@ -9,8 +9,8 @@ import zarr
 
 from xstack.cube.chunks import AnyArray, ChunkFiles, Windows
 from xstack.cube.schema import FORMAT_VERSION, VARIABLES, WEIGHT_STEPS, describe, validate
-from xstack.errors import InputError
-from xstack.paths import Location, Name, files_under, is_local, locate, remove, resolve, write_whole
+from xstack.errors import InputError, RunError
+from xstack.paths import Location, Name, files_under, is_local, locate, reaching, remove, resolve, write_whole
 
 PIXEL_ARRAYS = ("image", "weight")
 MARKER = "zarr.json"  # of the whole store. It is written last.
@@ -18,7 +18,8 @@ MARKER = "zarr.json"  # of the whole store. It is written last.
 
 def is_cube(path: Location) -> bool:
     """Whether a path names a cube, finished or not, rather than FITS files."""
-    return path.suffix.lower() == ".zarr" or (path / MARKER).exists() or unfinished_folder(path).exists()
+    with reaching(path):
+        return path.suffix.lower() == ".zarr" or (path / MARKER).exists() or unfinished_folder(path).exists()
 
 
 def unfinished_folder(path: Location) -> Location:
@@ -68,6 +69,8 @@ def move_into_place(draft: Location, path: Location) -> None:
         return
     remove(path / MARKER)
     remove(path)
+    if files_under(path):  # s3fs does not report a refused deletion, and an old chunk would pass for a new one.
+        raise RunError(f"The old cube at {path} cannot be deleted. Check the credentials, or choose another output.")
     sources = [name for name in files_under(draft) if name != (draft / MARKER).path]
     path.fs.copy(sources, [path.path + name.removeprefix(draft.path) for name in sources], on_error="raise")
     write_whole(path / MARKER, (draft / MARKER).read_bytes())
@@ -76,21 +79,29 @@ def move_into_place(draft: Location, path: Location) -> None:
 def stored_attrs(path: Location) -> dict[str, Any]:
     """A cube's attributes as they now are; none if there is no cube."""
     try:
-        return dict(json.loads((path / MARKER).read_bytes())["attributes"])
+        with reaching(path):
+            return dict(json.loads((path / MARKER).read_bytes())["attributes"])
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError):
         return {}
 
 
 def open_cube(path: Name) -> xr.Dataset:
     """Open a cube that `ingest` wrote, lazily, from a path or an fsspec URL."""
-    path = resolve(path)
+    with reaching(where := resolve(path)):
+        return _open_cube(where)
+
+
+def _open_cube(path: Location) -> xr.Dataset:
     if not (path / MARKER).exists():
         if unfinished_folder(path).exists():
             raise InputError(f"{path} is unfinished. Run the same `xstack ingest` again to resume it.")
         if not path.exists():
             raise InputError(f"{path}: no such cube.")
     try:
-        cube = xr.open_zarr(str(path), consolidated=False, storage_options=dict(path.storage_options) or None)
+        with reaching(path):
+            cube = xr.open_zarr(str(path), consolidated=False, storage_options=dict(path.storage_options) or None)
+    except RunError:
+        raise
     except (OSError, ValueError, KeyError, ImportError) as error:
         raise InputError(f"{path} is not a readable xstack cube: {error}") from error
     validate(cube, str(path))
