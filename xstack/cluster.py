@@ -5,6 +5,7 @@ import pickle
 import sys
 import uuid
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
 from functools import cache, partial
 from importlib.util import find_spec
@@ -63,21 +64,31 @@ def _run(call: Callable[[Any], Any], shared: Any) -> Any:
 
 class Cluster:
     def __init__(self, client: Any, resources: Resources) -> None:
-        self.client, self._id = client, uuid.uuid4().hex
-        if not client.nthreads():
-            log.warning("Waiting for a worker to join %s", self.address)
-            client.submit(int, pure=False).result()  # An adaptive cluster starts a worker only for a task.
+        self.client, self.address, self._id = client, str(client.scheduler.address), uuid.uuid4().hex
+        self.workers: list[Worker] = []
+        while not self.workers:  # An adaptive cluster may retire its only worker before that has answered.
+            if not client.nthreads():
+                log.warning("Waiting for a worker to join %s", self.address)
+                client.submit(int, pure=False).result()  # It starts a worker only for a task.
+            self._require_version()
+            self.workers = list(self._ask(_describe, resources.device).values())
+
+    def _ask(self, function: Callable, *arguments: Any, allowed: Any = ()) -> dict[str, Any]:
+        """Each worker's answer, or its `allowed` error. Workers come and go, so one that has gone is passed over."""
+        answers = self.client.run(function, *arguments, on_error="return")
+        answers = {address: answer for address, answer in answers.items() if not isinstance(answer, OSError)}
+        for answer in answers.values():
+            if isinstance(answer, Exception) and not isinstance(answer, allowed):
+                raise answer
+        return answers
+
+    def _require_version(self) -> None:
         # A lambda travels as code, so it runs on a worker that lacks xstack.
-        versions = client.run(lambda: getattr(__import__("xstack"), "__version__", None), on_error="return")
+        versions = self._ask(lambda: getattr(__import__("xstack"), "__version__", None), allowed=Exception)
         for address, version in versions.items():
             if version != __version__:
                 found = f"xstack {version}" if isinstance(version, str) else f"no xstack ({version})"
                 raise InputError(f"The worker at {address} has {found}. Install xstack {__version__} on every worker.")
-        self.workers: list[Worker] = list(client.run(_describe, resources.device).values())
-
-    @property
-    def address(self) -> str:
-        return str(self.client.scheduler.address)
 
     def task_bytes(self, budget: float | None) -> float:
         """The memory that every thread can give a task, if each worker keeps to its limit and to `budget`."""
@@ -88,7 +99,7 @@ class Cluster:
 
     def unseen(self, files: Sequence[str]) -> str:
         """Why some worker cannot read one of these files; empty if all can."""
-        causes = self.client.run(_unseen, files)
+        causes = self._ask(_unseen, files)
         return next((f"The worker at {address} cannot read {cause}" for address, cause in causes.items() if cause), "")
 
     def run(self, calls: Sequence[Callable], context: Any, record: Callable[[dict], None], needed: tuple) -> None:
@@ -106,8 +117,9 @@ class Cluster:
         del futures
         try:
             for batch in as_completed(waiting, loop=self.client.loop).batches():
-                done = [future for future in batch if future.status != "error"]
-                record(dict(zip(map(waiting.pop, done), self.client.gather(done), strict=True)))
+                done = [future for future in batch if future.status not in ("error", "cancelled")]
+                if done:
+                    record(dict(zip(map(waiting.pop, done), self.client.gather(done), strict=True)))
                 for future in batch:
                     future.result() if future in waiting else future.release()
         except KilledWorker as error:
@@ -115,8 +127,10 @@ class Cluster:
                 "One task killed every worker that tried it, most likely for want of memory. Lower --memory, or "
                 "give the workers more, and run the same command again."
             ) from error
+        except CancelledError as error:
+            raise RunError("The Dask cluster stopped. Start another, and run the same command again.") from error
         finally:
-            if waiting:
+            if waiting and self.client.status == "running":
                 with suppress(OSError):
                     self.client.cancel(list(waiting))
 
