@@ -13,6 +13,11 @@ test: $(READY)
 test-slow: $(READY)
 	$(BIN)/pytest -q -s -m slow
 
+# Tests skip where SeaweedFS or Slurm is missing: see docs/deploying.md.
+test-servers: $(READY)
+	$(BIN)/python -m pip install -q -e ".[s3,slurm,gateway]" "dask-gateway-server[local]"
+	$(BIN)/pytest -q -rs -m servers tests/servers
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
