@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow test-servers lint bench gpu-check
+.PHONY: demo test test-slow test-servers lint bench bench-cluster gpu-check
 
 demo: $(READY)
 	$(BIN)/xstack demo -o xstack-demo --overwrite
@@ -25,6 +25,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed
+
+bench-cluster: $(READY)
+	$(BIN)/python -m benchmarks.cluster
 
 # With the Python that you run, so that it works in any environment that has CuPy.
 gpu-check:

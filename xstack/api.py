@@ -24,7 +24,7 @@ from xstack.engine.plan import Plan, make_plan
 from xstack.errors import InputError, RunError
 from xstack.likelihood.images import lazy_images
 from xstack.motion.linear import Linear
-from xstack.paths import Location, Name, resolve
+from xstack.paths import Location, Name, reaching, resolve
 from xstack.settings import Detection, Reading, Resources, split_options
 from xstack.stages import find_tracks
 from xstack.tasks import SHARE_IT, Runner, open_runner
@@ -183,7 +183,8 @@ def _identity(cube: xr.Dataset) -> str:
     """Dask's own name for a stored array changes with its folder's time, and is the same for any cube at a URL."""
     pixels = [store.windows_of(cube, name) for name in store.PIXEL_ARRAYS]
     stored = [repr(array) if isinstance(array, ChunkFiles) else array for array in pixels]
-    return tokenize(stored, cube.drop_vars(store.PIXEL_ARRAYS).compute(scheduler="synchronous"))
+    with reaching("The cube"):
+        return tokenize(stored, cube.drop_vars(store.PIXEL_ARRAYS).compute(scheduler="synchronous"))
 
 
 def plan(source: Source, motion: Linear, **options: Any) -> dict[str, Any]:

@@ -161,7 +161,7 @@ def find_cluster(resources: Resources, scope: ExitStack) -> Cluster | None:
         client = scope.enter_context(_connect(resources.scheduler))
     elif "distributed" in sys.modules:  # No client can exist otherwise, and the import is slow.
         with suppress(ValueError):
-            client = sys.modules["distributed"].default_client()
+            client = sys.modules["distributed"].Client.current()
     if client is None and resources.device != "cpu" and (count := devices.gpu_count()) > 1:
         if find_spec("dask_cuda"):
             client = scope.enter_context(_local_gpus(scope, resources, count))

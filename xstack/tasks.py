@@ -108,6 +108,8 @@ class Runner:
         marker = folder / "shared"
         try:
             write_whole(marker, b"x")
+        except RunError as error:
+            return str(error).rstrip(".")
         except OSError as error:
             return f"{folder.parent} cannot be written ({error.strerror or error})"
         if cause := self._unseen([marker]):

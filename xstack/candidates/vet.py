@@ -40,7 +40,7 @@ _SIGNIFICANCE = 3.0
 # and 0.67 outside any third.
 _HALF_RATIO, _REST_RATIO = 0.4, 0.5
 _PSF_WING, _ARM_NOISE = 0.06, 0.52  # of the mean of four parallel tracks
-_FLARE_CHANCE = 0.03  # that a steady source has an exposure that looks oddly bright
+_FLARE_CHANCE = 0.03  # that a steady source has an exposure that looks oddly bright; less among many
 _FLARE = 3.0  # No real exposure is brighter than this many times the median, give or take its noise.
 
 
@@ -110,7 +110,7 @@ def leans_on_flares(curve: NDArray, excess: float) -> bool:
     while len(a) > 2:
         flux = a.sum() / b.sum()
         pull = (a / b - flux) / np.sqrt(np.maximum(1 / b - 1 / b.sum(), 1e-30))
-        if pull.max() < -ndtri(_FLARE_CHANCE / len(a)):
+        if pull.max() < -ndtri(_FLARE_CHANCE * min(1, 12 / len(a)) / len(a)):
             break
         a, b = np.delete(a, pull.argmax()), np.delete(b, pull.argmax())
         if a.sum() < least * np.sqrt(b.sum()):
