@@ -234,10 +234,10 @@ def _provenance(cube: xr.Dataset, stack: Stack, summary: dict[str, Any], runner:
         "plan": summary,
         "versions": versions(),
         "reference_file": cube.attrs.get("reference_file"),
-        "inputs": [
-            {"file": str(file), "xxh3_128": str(checksum)}
+        "inputs": {
+            str(file): f"xxh3_128:{checksum}"
             for file, checksum in zip(listed.file.values, listed.checksum.values, strict=True)
-        ],
+        },
         "set_aside": {row["file"]: row["notes"][0] for row in cube.attrs.get("exposures", []) if not row["usable"]},
         "tasks_run": runner.tasks_run,
         "tasks_reused": runner.tasks_reused,

@@ -6,6 +6,7 @@ import stat
 import traceback
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -17,6 +18,7 @@ from xstack.errors import InputError, RunError
 Location = UPath
 Name = str | os.PathLike | UPath
 DRAFT = ".draft-"
+_DELETERS = 4
 _STORE_MODULES = ("fsspec.asyn", "s3fs", "gcsfs", "adlfs")
 
 
@@ -120,7 +122,13 @@ def files_under(folder: Location) -> list[str]:
 def remove(path: Location) -> None:
     """Delete a file or a folder, if it is there."""
     with suppress(FileNotFoundError), reaching(path):
-        if is_local(path):
-            path.fs.rm_file(path.path) if path.is_file() else shutil.rmtree(path.path)
-        else:
+        if not is_local(path):
             path.fs.rm(path.path, recursive=True)
+        elif path.is_file() or path.is_symlink():
+            path.unlink()
+        else:
+            names = [Path(folder, name) for folder, _, names in os.walk(path.path) for name in names]
+            with ThreadPoolExecutor(_DELETERS) as pool:  # Freeing a gigabyte takes half a second of one core.
+                for first in range(_DELETERS):
+                    pool.submit(list, map(Path.unlink, names[first::_DELETERS]))
+            shutil.rmtree(path.path)  # This meets, and reports, whatever stopped a thread.

@@ -98,7 +98,7 @@ def _gather(results: list[Arrays], dtype: np.dtype) -> NDArray:
 
 def _refine_tasks(tracks: NDArray, crossings: NDArray, workers: int) -> list[RefineTask]:
     order = np.lexsort((tracks["state"][:, 0], tracks["state"][:, 1] // 512))  # Neighbours share chunk files.
-    count = max(-(-len(order) // _TRACKS_PER_TASK), min(workers, len(order)))
+    count = min(-(-len(order) // (_TRACKS_PER_TASK * workers)) * workers, len(order))
     return [
         RefineTask(
             xxhash.xxh3_128_hexdigest(tracks[part].tobytes() + crossings[part].tobytes()), tracks[part], crossings[part]

@@ -86,7 +86,7 @@ def stored_attrs(path: Location) -> dict[str, Any]:
 
 
 def open_cube(path: Name) -> xr.Dataset:
-    """Open a cube that `ingest` wrote, lazily, from a path or an fsspec URL."""
+    """Open a cube that `ingest` wrote, from a path or an fsspec URL. Its pixels stay where they are."""
     with reaching(where := resolve(path)):
         return _open_cube(where)
 
@@ -106,6 +106,7 @@ def _open_cube(path: Location) -> xr.Dataset:
         raise InputError(f"{path} is not a readable xstack cube: {error}") from error
     validate(cube, str(path))
     cube.encoding["source"] = str(path)
+    cube.drop_vars(PIXEL_ARRAYS).load(scheduler="synchronous")  # in place, as the two share their variables
     for name in PIXEL_ARRAYS:
         stored = json.loads((path / name / MARKER).read_bytes()) if (path / MARKER).exists() else {}
         plain = stored.get("data_type") == VARIABLES[name].dtype and [c["name"] for c in stored["codecs"]] == ["bytes"]

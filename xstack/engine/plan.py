@@ -22,7 +22,7 @@ from xstack.tasks import Sizes
 
 DEFAULT_FALSE_ALARM = 0.01
 MOST_TEMPLATES, MOST_TASKS, MOST_FALSE_TRACKS, MOST_DAYS = 1e7, 300_000, 1e5, 7
-_BLOCK_TEMPLATES = 40_000
+_BLOCK_TEMPLATES, _LEAST_SIDE = 40_000, 128
 _BYTES_PER_VOXEL, _BYTES_PER_TASK = 3.6, 0.2  # cutouts and planes; the share of memory left for the rest
 _SECONDS_PER_VOXEL = 1e-8
 _CORES_PER_GPU = 200  # a generous guess, which only moves the limit on time
@@ -112,8 +112,7 @@ def _screen_tasks(
         while boxes := _tile_block(stack, design, velocity, side):
             sample = boxes[:: max(1, len(boxes) // 16)]
             size = max(_task_bytes(stack, design, box, reach) for box in sample)
-            busy = len(boxes) * len(blocks) >= workers or side <= 256 * design.lattice.unit
-            if (size <= memory and busy) or side <= 32:
+            if size <= memory or side <= 32:
                 largest = max(largest, size)
                 break
             side = int(0.85 * min(side, max(boxes[0].shape)))
@@ -122,6 +121,11 @@ def _screen_tasks(
         tracks += len(velocity) * sum(box.shape[0] * box.shape[1] for box in boxes)
         if len(tasks) > MOST_TASKS:
             raise _too_large(f"over {MOST_TASKS:,} tasks")
+    # Halves read much of the same pixels, so tiles are cut only until the workers can finish together.
+    while len(tasks) % workers and len(tasks) < 4 * workers:
+        if min(max(task.tile.shape) for task in tasks) < 2 * _LEAST_SIDE * design.lattice.unit:
+            break
+        tasks = [ScreenTask(half, task.block) for task in tasks for half in task.tile.halves(2 * design.lattice.stride)]
     return tasks, templates, tracks, largest
 
 
