@@ -1,11 +1,13 @@
 """`make bench-cluster`: scaling, a cube far larger than the workers, the cost of a task, and the bytes it reads.
 
-Needs 35 GB free in the temporary folder. `python -m benchmarks.cluster scaling large overhead reading` runs parts.
+Needs 35 GB free in the temporary folder. `python -m benchmarks.cluster scaling overhead` runs only those parts.
 """
 
+import multiprocessing
 import os
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -53,6 +55,21 @@ def scaling(folder):
         slow, fast = (np.mean(seconds[workload, count]) for count in (1, 2))
         print(f"{workload.name}: {slow:.2f} s on one process, {fast:.2f} s on two: {slow / fast:.2f} times.")
     return slow / fast >= 1.8
+
+
+def _alone(cube):
+    start = time.perf_counter()
+    xstack.search(cube, WIDE.motion, threshold=THRESHOLD, workers=1)
+    return time.perf_counter() - start
+
+
+def ceiling(folder):
+    """What the machine allows: two separate searches at once, with no cluster, against one."""
+    cube = _cube(WIDE, folder).encoding["source"]
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        seconds = [np.mean(list(pool.map(_alone, [cube] * count))) for count in [2, *[1, 2] * 5]]
+    print(f"wide: two separate processes do {2 * sum(seconds[1::2]) / sum(seconds[2::2]):.2f} times the work of one.")
+    return True
 
 
 def _peak_bytes():
@@ -141,4 +158,4 @@ def reading(folder):
 
 
 if __name__ == "__main__":
-    run_parts(scaling, large, overhead, reading)
+    run_parts(scaling, ceiling, large, overhead, reading)
