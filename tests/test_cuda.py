@@ -51,7 +51,7 @@ def test_likelihood_images_equal_the_cpus(cuda, awkward, tmp_path, differenced):
     model, results = calibrate(stack, 0.01, lambda task, model, boxes: [task(model, box) for box in boxes]), []
     for device in ("cpu", "cuda"):
         images = PackedImages.under(locate(tmp_path / device), model, stack.shape)
-        pack_task((images, device, Buffers()), Tile((0, 0), stack.shape))
+        images = images.holding([pack_task((images, device, Buffers()), Tile((0, 0), stack.shape))])
         results.append(images.pixels.read(np.arange(len(stack)), np.zeros((1, 1, 2), int), stack.shape).astype(int))
     ours, theirs = results
     assert np.count_nonzero(ours) > 0.5 * ours.size and (ours != theirs).mean() < 1e-3

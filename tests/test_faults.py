@@ -11,13 +11,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from astropy.io import fits
 from astropy.table import QTable
 
 import xstack
 from tests.helpers import assert_same_objects, pixels
 from xstack import stages
 from xstack.cube import store
+from xstack.cube.ingest import signature
 from xstack.errors import RunError
+from xstack.settings import Reading
 from xstack.workspace import Workspace
 
 # Runs a command, and dies by SIGKILL just before its n-th change to any file.
@@ -144,8 +147,15 @@ def test_of_two_runs_on_different_machines_the_later_wins(search, tmp_path, monk
 
 def test_purged_scratch_files_are_made_again(search, tmp_path, monkeypatch):
     scratch = tmp_path / "scratch"
-    before_refining(monkeypatch, lambda: next(scratch.glob("*/likelihood/*/pixels/c/0/0/0")).unlink())
-    with pytest.raises(RunError, match="deleted during the run"):
+    read = stages.read_cutouts
+
+    def purge_and_read(*arguments):
+        monkeypatch.setattr(stages, "read_cutouts", read)
+        next(scratch.glob("*/likelihood/*/pixels/c/0/0/0")).unlink()
+        return read(*arguments)
+
+    monkeypatch.setattr(stages, "read_cutouts", purge_and_read)
+    with pytest.raises(RunError, match=r"missing or damaged\. Run the same command again"):
         search(scratch=scratch)
     assert_same_objects(search(scratch=scratch), search(output=None), 1e-9)
     assert not any(scratch.iterdir())
@@ -172,3 +182,31 @@ def test_a_cube_at_a_url_opens_only_when_its_copy_is_whole(plain, tmp_path, monk
     assert xstack.search(xstack.ingest(plain.frames, url, differenced=True), plain.motion, output=None)[
         "accepted"
     ].any()
+
+
+def test_a_cube_copied_in_part_is_refused(plain, tmp_path):
+    xstack.ingest(plain.frames, tmp_path / "cube", differenced=True)
+    for name in store.PIXEL_ARRAYS:
+        shutil.rmtree(tmp_path / "cube" / name / "c" / "3")
+    with pytest.raises(RunError, match="Copy the cube whole"):
+        xstack.search(tmp_path / "cube", plain.motion)
+
+
+def test_a_file_that_is_gone_for_a_moment_is_not_set_aside(search, monkeypatch):
+    def vanish(*_, **__):
+        monkeypatch.undo()
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+
+    monkeypatch.setattr(fits, "open", vanish)
+    with pytest.raises(RunError, match="cannot be read"):
+        search()
+    assert search().meta["set_aside"] == {}
+
+
+def test_a_changed_psf_file_changes_what_a_cube_is_made_from(plain, tmp_path):
+    (table := tmp_path / "table.csv").write_text("file,psf\na.fits,psf.fits\n")
+    signatures = []
+    for content in ("narrow", "wide"):
+        (tmp_path / "psf.fits").write_text(content)
+        signatures.append(signature([], Reading(table=table)))
+    assert signatures[0] != signatures[1]

@@ -105,6 +105,7 @@ class Cluster:
     def run(self, calls: Sequence[Callable], context: Any, record: Callable[[dict], None], needed: tuple) -> None:
         """Run each call on `context`, handing results to `record` by index as they finish."""
         from distributed import KilledWorker, as_completed
+        from distributed.comm import CommClosedError
 
         check = partial(_require_fit, self._id, __version__, needed)
         shared: Any = cloudpickle.dumps((check, context))
@@ -127,7 +128,7 @@ class Cluster:
                 "One task killed every worker that tried it, most likely for want of memory. Lower --memory, or "
                 "give the workers more, and run the same command again."
             ) from error
-        except CancelledError as error:
+        except (CancelledError, CommClosedError) as error:
             raise RunError("The Dask cluster stopped. Start another, and run the same command again.") from error
         finally:
             if waiting and self.client.status == "running":

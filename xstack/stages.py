@@ -24,7 +24,7 @@ from xstack.likelihood.calibrate import calibrate
 from xstack.likelihood.packed import PackedImages, pack_task
 from xstack.motion.bank import straight_offsets
 from xstack.paths import Location
-from xstack.tasks import Runner, require_stored
+from xstack.tasks import Runner
 from xstack.workspace import Arrays
 
 _TRACKS_PER_TASK = 32
@@ -139,10 +139,9 @@ def find_tracks(stack: Stack, plan: Plan, runner: Runner, scratch: Location) -> 
     images = PackedImages.under(folder, model, plan.tiles[0].shape)
     packed = runner.map("Likelihood images", pack_task, (images, device, Buffers()), plan.tiles, folder)
     night = night_of(model, design.metric, design.lattice.clip)
-    context = Context(images, design, night, plan.sizes.memory_bytes, device)
+    context = Context(images.holding(packed), design, night, plan.sizes.memory_bytes, device)
     followed = _gather(runner.map("Searching", search_tile, (context, Buffers()), plan.tasks), track_dtype(len(stack)))
     tracks = _refine_all(followed, context, runner, plan.sizes.threads)
-    require_stored(folder, packed)
     if len(tracks):
         sector = design.bank.velocities.sector
         outside = sector.distance(tracks["state"][:, 2:], sector.matrices(tracks["state"][:, :2] + stack.origin))

@@ -12,7 +12,7 @@ from xstack.cube.background import remove_background
 from xstack.cube.boxes import Box
 from xstack.cube.chunks import ChunkFiles
 from xstack.cube.resample import warp
-from xstack.paths import locate
+from xstack.paths import files_under, locate
 
 
 def waves(x, y):
@@ -62,12 +62,16 @@ def test_windows_equal_what_zarr_reads(tmp_path_factory, seed, depth):
     array = zarr.create_array(folder, shape=(8, 40, 39), chunks=(depth, 10, 13), dtype="uint16", compressors=None)
     array[:, 10:] = random.integers(1, 999, (8, 30, 39))
     layers, corners = random.permutation(8)[:5], random.integers(-30, 50, (3, 5, 2))
-    windows = ChunkFiles(locate(folder), (depth, 10, 13), "uint16").read(layers, corners, (17, 28))
+
+    def stored(path):
+        return ChunkFiles(path, (depth, 10, 13), "uint16").holding(files_under(path))
+
+    windows = stored(locate(folder)).read(layers, corners, (17, 28))
     (remote := locate(f"memory://{folder.name}")).fs.put(f"{folder}/", remote.path, recursive=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(chunks, "_GAP_BYTES", 30)
         patch.setattr(chunks, "_BATCH_BYTES", 500)
-        assert (ChunkFiles(remote, (depth, 10, 13), "uint16").read(layers, corners, (17, 28)) == windows).all()
+        assert (stored(remote).read(layers, corners, (17, 28)) == windows).all()
     padded = np.pad(array[:], [(0, 0), (30, 50), (30, 50)])
     for window, slot in np.ndindex(3, 5):
         y, x = corners[window, slot] + 30

@@ -7,15 +7,15 @@ thread, which is ten times slower for tiles and a thousand times slower for stam
 
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xstack.errors import InputError
+from xstack.errors import RunError
 from xstack.paths import Location, is_local, is_missing, reaching, store_failure, write_whole
 from xstack.simd import kernel
 
@@ -65,6 +65,11 @@ class _Piece(NamedTuple):
     slots: NDArray  # the same, among the layers asked for
 
 
+def _key(level: NDArray, row: NDArray, column: NDArray) -> NDArray:
+    """A chunk's three indices in one integer, which is much quicker to make unique."""
+    return (level << 42) + (row << 21) + column
+
+
 @dataclass(frozen=True)
 class ChunkFiles(Windows):
     """The chunk files of an uncompressed little-endian Zarr v3 array, on a disk or in an object store."""
@@ -72,6 +77,15 @@ class ChunkFiles(Windows):
     folder: Location
     chunks: tuple[int, int, int]
     dtype: str
+    # The keys of the chunks that exist, in order. Any other has no data, and one of these that is gone is an error.
+    written: NDArray = field(default_factory=lambda: np.empty(0, np.int64), repr=False)
+    remedy: str = "Copy the cube whole, or make it again."
+
+    def holding(self, names: Iterable[str]) -> "ChunkFiles":
+        """The same array, once those of the named files that are its own have been written."""
+        start = f"{self._root}/c/"
+        cells = np.array([name.removeprefix(start).split("/") for name in names if name.startswith(start)], np.int64)
+        return replace(self, written=np.unique(_key(*cells.reshape(-1, 3).T)))
 
     @cached_property
     def _root(self) -> str:
@@ -86,8 +100,8 @@ class ChunkFiles(Windows):
         write_whole(self.folder.joinpath("c", *map(str, index)), np.ascontiguousarray(block).data)
         return self._path(index)
 
-    def _damaged(self, piece: _Piece) -> InputError:
-        return InputError(f"{self._path(piece.cell)} is damaged. Make the cube again.")
+    def _damaged(self, piece: _Piece) -> RunError:
+        return RunError(f"{self._path(piece.cell)} is missing or damaged. {self.remedy}")
 
     def _mapped(self, pieces: list[_Piece]) -> Iterator[tuple[_Piece, NDArray]]:
         for piece in pieces:
@@ -95,9 +109,7 @@ class ChunkFiles(Windows):
                 with open(self._path(piece.cell), "rb", buffering=0) as file:  # noqa: PTH123 (thousands of calls)
                     buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
                 chunk = np.frombuffer(buffer, self.dtype).reshape(self.chunks)
-            except FileNotFoundError:
-                continue
-            except ValueError as error:
+            except (FileNotFoundError, ValueError) as error:
                 raise self._damaged(piece) from error
             yield piece, chunk
 
@@ -126,17 +138,13 @@ class ChunkFiles(Windows):
             starts, stops = np.concatenate([ranges[k] for k in members]).T.tolist()
             replies = iter(self.folder.fs.cat_ranges(paths, starts, stops, on_error="return"))
             for k in members:
-                missing = []
                 for (start, stop), reply in zip(ranges[k], replies, strict=False):
-                    missing.append(is_missing(reply))
-                    if isinstance(reply, BaseException) and not missing[-1]:
+                    if isinstance(reply, BaseException) and not is_missing(reply):
                         raise store_failure(self.folder, reply) from reply
-                    if not missing[-1]:
-                        if len(reply) != stop - start:
-                            raise self._damaged(pieces[k])
-                        raw[start:stop] = np.frombuffer(reply, np.uint8)
-                if not any(missing):
-                    yield pieces[k], view
+                    if is_missing(reply) or len(reply) != stop - start:
+                        raise self._damaged(pieces[k])
+                    raw[start:stop] = np.frombuffer(reply, np.uint8)
+                yield pieces[k], view
 
     def _copy(self, out: NDArray, layers: NDArray, corners: NDArray) -> None:
         depth, height, width = self.chunks
@@ -144,10 +152,8 @@ class ChunkFiles(Windows):
         most = (last - first).max(axis=(0, 1)) + 1
         cells = first[:, :, None] + np.indices(np.maximum(most, 0)).reshape(2, -1).T
         levels, planes = np.divmod(layers, depth)
-        # Each chunk's three indices go in one integer, which is much quicker to make unique.
-        wanted = np.unique(
-            ((levels[:, None] << 42) + (cells[..., 0] << 21) + cells[..., 1])[(cells <= last[:, :, None]).all(axis=3)]
-        )
+        wanted = np.unique(_key(levels[:, None], cells[..., 0], cells[..., 1])[(cells <= last[:, :, None]).all(axis=3)])
+        wanted = wanted[np.searchsorted(self.written, wanted, "right") > np.searchsorted(self.written, wanted)]
         order = np.argsort(levels, kind="stable")
         ends = np.searchsorted(levels[order], [wanted >> 42, (wanted >> 42) + 1]).T.tolist()
         pieces = [

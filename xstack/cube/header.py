@@ -1,5 +1,6 @@
 """What a FITS file says about its exposure, without reading the pixels."""
 
+import errno
 import io
 import re
 from collections.abc import Iterator
@@ -108,6 +109,8 @@ def open_fits(path: str) -> Iterator[fits.HDUList]:
     except (InputError, RunError, MemoryError, ConnectionError, TimeoutError):
         raise
     except Exception as error:  # A damaged file fails anywhere in astropy, or in its decompressors.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise RunError(f"{path} cannot be read ({error.strerror}). Mend that, and run again.") from error
         raise InputError(f"truncated, or not FITS ({str(error).split('. ')[0].rstrip('.')}).") from error
 
 

@@ -18,6 +18,7 @@ from xstack.cube.exposure import exposure_task
 from xstack.cube.header import Frame
 from xstack.cube.inputs import fingerprint
 from xstack.cube.psf import resized
+from xstack.cube.table import psf_files
 from xstack.errors import InputError
 from xstack.paths import Location, files_under, is_file, is_local, locate
 from xstack.settings import Reading
@@ -107,7 +108,8 @@ def _small_variables(layout: survey.Layout, results: list[Arrays]) -> dict[str, 
 def signature(files: list[Location], reading: Reading) -> dict[str, Any]:
     """What decides the contents of a cube."""
     table = [path for path in map(locate, filter(None, [reading.table])) if is_file(path)]
-    inputs = xxhash.xxh3_128_hexdigest(ascii(fingerprint(files + table)).encode())
+    psfs = [psf for path in table for psf in psf_files(path).values() if is_file(psf)]
+    inputs = xxhash.xxh3_128_hexdigest(ascii(fingerprint(files + table + psfs)).encode())
     return {"input files": inputs, "xstack version": __version__, **asdict(reading)}
 
 
@@ -153,6 +155,8 @@ def ingest_files(
         }
         for stale in require_stored(draft, results):  # such as what a killed worker had half written
             draft.fs.rm_file(stale)
+        for array in store.pixel_files(draft, chunks).values():
+            store.write_index(array.holding(name for result in results for name in result["files"].tolist()))
         store.write_metadata(draft, _small_variables(layout, results), chunks, attrs)
         work.require_owner()
         store.move_into_place(draft, path)

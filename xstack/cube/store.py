@@ -10,9 +10,10 @@ import zarr
 from xstack.cube.chunks import AnyArray, ChunkFiles, Windows
 from xstack.cube.schema import FORMAT_VERSION, VARIABLES, WEIGHT_STEPS, describe, validate
 from xstack.errors import InputError, RunError
-from xstack.paths import Location, Name, files_under, is_local, locate, reaching, remove, resolve, write_whole
+from xstack.paths import Location, Name, files_under, is_file, is_local, locate, reaching, remove, resolve, write_whole
 
 PIXEL_ARRAYS = ("image", "weight")
+_INDEX = "chunks.index"
 MARKER = "zarr.json"  # of the whole store. It is written last.
 
 
@@ -57,6 +58,11 @@ def write_metadata(path: Location, values: dict[str, Any], chunks: tuple[int, in
     group.attrs.update({**attrs, "xstack_format": FORMAT_VERSION})
     for key, content in documents.items():
         write_whole(path / key, content.to_bytes())
+
+
+def write_index(files: ChunkFiles) -> None:
+    """List an array's chunks, as Zarr cannot tell one that was lost from one that never had data."""
+    write_whole(files.folder / _INDEX, files.written.astype("<i8").data.tobytes())
 
 
 def move_into_place(draft: Location, path: Location) -> None:
@@ -110,7 +116,7 @@ def _open_cube(path: Location) -> xr.Dataset:
     for name in PIXEL_ARRAYS:
         stored = json.loads((path / name / MARKER).read_bytes()) if (path / MARKER).exists() else {}
         plain = stored.get("data_type") == VARIABLES[name].dtype and [c["name"] for c in stored["codecs"]] == ["bytes"]
-        if plain:
+        if plain and is_file(path / name / _INDEX):
             # Dask renames an array whenever it is sliced or changed, so the name tells an untouched one.
             chunks = tuple(stored["chunk_grid"]["configuration"]["chunk_shape"])
             cube[name].encoding["untouched"] = (cube[name].data.name, str(path / name), chunks)
@@ -122,7 +128,8 @@ def windows_of(cube: xr.Dataset, name: str) -> Windows:
     variable, dtype = cube[name].variable, VARIABLES[name].dtype
     token, source, chunks = variable.encoding.get("untouched", ("", "", ()))
     if variable.chunks is not None and variable.data.name == token:
-        return ChunkFiles(locate(source), chunks, dtype)
+        with reaching(folder := locate(source)):
+            return ChunkFiles(folder, chunks, dtype, np.frombuffer((folder / _INDEX).read_bytes(), "<i8"))
     return AnyArray(variable, dtype, WEIGHT_STEPS if name == "weight" else None)
 
 

@@ -66,9 +66,15 @@ def read_table(path: Location) -> dict[str, dict[str, float | str]]:
     return rows
 
 
+def psf_files(path: Location) -> dict[str, Location]:
+    """The PSF images that a table names, by the lower-case name of their exposure."""
+    named = {name: str(row["psf"]) for name, row in read_table(path).items() if "psf" in row}
+    return {name: locate(psf if "://" in psf else path.parent / psf) for name, psf in named.items()}
+
+
 def apply_table(frames: list[Frame], path: Location) -> None:
     """Put the table's values in place of the headers'."""
-    rows = read_table(path)
+    rows, psfs = read_table(path), psf_files(path)
     if len({frame.name.lower() for frame in frames}) < len(frames):
         raise InputError(f"{path} lists files by name, and two inputs share a name. Rename one.")
     for frame in frames:
@@ -83,6 +89,6 @@ def apply_table(frames: list[Frame], path: Location) -> None:
             frame.fwhm = float(row["fwhm"])
             frame.planes.pop("psf", None)
         if "psf" in row:
-            frame.psf_file = str(row["psf"] if "://" in str(row["psf"]) else path.parent / str(row["psf"]))
+            frame.psf_file = str(psfs[frame.name.lower()])
             if not locate(frame.psf_file).is_file():
                 raise InputError(f"{path} names a PSF file that does not exist: {frame.psf_file}.")

@@ -1,6 +1,6 @@
 """Packed likelihood images: written once by tile, then read along tracks. Refinement goes back to the cube."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,8 +29,13 @@ class PackedImages:
     @classmethod
     def under(cls, folder: Location, model: NoiseModel, tile: tuple[int, int]) -> "PackedImages":
         folder = folder / "{}x{}".format(*tile)
-        pixels = ChunkFiles(folder / "pixels", (GROUP, *tile), "uint16")
-        return cls(model, pixels, ChunkFiles(folder / "trust", (1, *tile), "float32"))
+        pixels = ChunkFiles(folder / "pixels", (GROUP, *tile), "uint16", remedy="Run the same command again.")
+        return cls(model, pixels, replace(pixels, folder=folder / "trust", chunks=(1, *tile), dtype="float32"))
+
+    def holding(self, results: list[Arrays]) -> "PackedImages":
+        """Ready to read, given what every `pack_task` returned."""
+        names = [str(name) for result in results for name in result["files"]]
+        return replace(self, pixels=self.pixels.holding(names), trust=self.trust.holding(names))
 
 
 @dataclass(frozen=True)
