@@ -48,8 +48,8 @@ def gpu_problem() -> str:
     if count == 0:
         return cause
     try:
-        with gpu.holding(np.ones(2)) as (array,):
-            (array + 1).get()
+        with gpu.holding(np.ones((2, 2), np.float32)) as (array,):
+            on_host(np.flatnonzero(import_module(CUDA_MODULES[0]).smooth(array, 3.0) > 0))
             for name in CUDA_MODULES:
                 import_module(name).KERNELS.compiled()
     except Exception as error:  # The driver, the compiler and CuPy each have their own errors.

@@ -28,6 +28,7 @@ _PRELUDE = """
 template <class T> __device__ T clamp(T x, T low, T high) { return x < low ? low : x > high ? high : x; }
 """
 _MOST_BLOCKS = 65535  # along z
+_NO_MEMORY = 2  # the status, from the driver and the runtime alike
 # Two tasks at a time are on the GPU, so one's copies overlap the other's kernels, while the rest read their tiles.
 _STREAMS: queue.SimpleQueue[Any] = queue.SimpleQueue()
 for _ in range(2):
@@ -62,6 +63,10 @@ def holding(*arrays: NDArray) -> Iterator[tuple[NDArray, ...]]:
         with stream:
             yield tuple(map(upload, arrays))
             stream.synchronize()
+    except RuntimeError as error:
+        if getattr(error, "status", None) == _NO_MEMORY:  # CuPy raises MemoryError only for its own arrays.
+            raise MemoryError(str(error)) from error
+        raise
     finally:
         _STREAMS.put(stream)
 

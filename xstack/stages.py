@@ -15,7 +15,7 @@ from xstack.candidates.vet import Flag, outliers, vet_curve
 from xstack.cube.boxes import Box
 from xstack.cube.stack import Stack
 from xstack.devices import Place, in_pieces
-from xstack.engine.cutouts import cutout_boxes, read_cutouts
+from xstack.engine.cutouts import Cutouts, cutout_boxes, read_cutouts
 from xstack.engine.lattice import FILTER_LOSS
 from xstack.engine.plan import Design, Plan, ScreenTask
 from xstack.engine.screen import prepare_templates, screen
@@ -63,15 +63,18 @@ def search_tile(shared: tuple[Context, Buffers], task: ScreenTask) -> Arrays:
     )
     seeds, reach = np.column_stack([velocity, (level - _RESCORE_MARGIN) * scale]), design.reach(stack, velocity)
 
+    def sift(cutouts: Cutouts, tile: Box, place: Place) -> tuple[NDArray, bool]:
+        with place(cutouts.values) as (values,):
+            held = cutouts._replace(values=values)
+            survivors, complete = screen(held, model.point_response, templates, lattice, tile, buffers)
+            starts = np.column_stack([survivors[:, :2], seeds[survivors[:, 2]]])
+            return promising(*held, context.night, starts, lattice.keep), complete
+
     def search(tile: Box, place: Place) -> NDArray:
         boxes = cutout_boxes(tile, reach, stack.footprints, 2 * lattice.stride)
         cutouts, found = read_cutouts(context.images.pixels, boxes, buffers), []
         for _ in range(_MOST_SCREENS):  # More than once only if bright movers crowd out the faint survivors.
-            with place(cutouts.values) as (values,):
-                held = cutouts._replace(values=values)
-                survivors, complete = screen(held, model.point_response, templates, lattice, tile, buffers)
-                starts = np.column_stack([survivors[:, :2], seeds[survivors[:, 2]]])
-                starts = promising(*held, context.night, starts, lattice.keep)
+            starts, complete = sift(cutouts, tile, place)
             found.append(follow(cutouts, context.night, starts, lattice.keep))
             if complete:
                 return np.concatenate(found)
