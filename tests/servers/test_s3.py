@@ -203,13 +203,14 @@ def test_a_ruined_file_is_still_set_aside(server, small, root):
     assert sum(not row["usable"] for row in xstack.info([small, root], differenced=True)) == 1
 
 
-def test_only_a_missing_chunk_reads_as_no_data(cube, root, outage):
+def test_only_a_chunk_never_written_reads_as_no_data(cube, root, outage):
     def read(windows):
         return windows.read(np.arange(3), np.zeros((1, 3, 2), int), (100, 100))
 
     assert not read(ChunkFiles(root, (1, 8, 8), "float32")).any()
-    with pytest.raises(RunError, match="bucket"):
-        read(ChunkFiles(locate("s3://nonesuch/cube"), (1, 64, 64), "float32"))
+    for folder, cause in ((locate("s3://nonesuch/cube"), "bucket"), (root, "missing or damaged")):
+        with pytest.raises(RunError, match=cause):
+            read(ChunkFiles(folder, (1, 64, 64), "float32").holding([f"{folder.path}/c/0/0/0"]))
     for view in (cube, cube.isel(exposure=slice(5))):
         outage(lambda _, request: "image/c/1/" in request.get("Key", ""))
         with pytest.raises(RunError, match="cannot be reached"):
@@ -235,5 +236,5 @@ def test_a_fault_gets_one_message(awkward, cube, tmp_path, role, fault):
     done = subprocess.run(command, env=os.environ | changed, capture_output=True, text=True)
     [line] = done.stderr.splitlines()
     # SeaweedFS answers a plain user's write to a missing bucket with "Access Denied".
-    other = {("bucket", "cube"): "no such cube", ("bucket", "scratch"): "cannot be written"}
+    other = {("bucket", "cube"): "no such cube", ("bucket", "scratch"): "Access Denied"}
     assert done.returncode == 2 and url in line and other.get((fault, role), fault) in line
