@@ -32,7 +32,7 @@ class Worker(NamedTuple):
 
 
 def _describe(device: str, dask_worker: Any) -> Worker:
-    problem = "--device cpu" if device == "cpu" else devices.gpu_problem()
+    problem = devices.why_no_gpu(device)
     return Worker(dask_worker.state.nthreads, dask_worker.memory_manager.memory_limit or float("inf"), problem)
 
 

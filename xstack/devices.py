@@ -58,6 +58,11 @@ def gpu_problem() -> str:
     return ""
 
 
+def why_no_gpu(device: str) -> str:
+    """Why this process uses no GPU under a `--device` setting; empty if it uses one."""
+    return "--device cpu" if device == "cpu" else gpu_problem()
+
+
 def on_host(array: NDArray) -> NDArray:
     return array if isinstance(array, np.ndarray) else array.get()
 
@@ -77,7 +82,7 @@ def twin(cpu: Function) -> Function:
 
 def in_pieces(device: str, work: Callable[[Box, Place], Result], box: Box, multiple: int = 1) -> list[Result]:
     """Do `work` on a box. Where the GPU's memory runs out, do its halves, and in the end use the CPU."""
-    if device != "cpu" and not gpu_problem():
+    if not why_no_gpu(device):
         try:
             return [work(box, gpu.holding)]
         except MemoryError:

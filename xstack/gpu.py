@@ -25,6 +25,7 @@ _PRELUDE = """
     const i32 x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y; \\
     [[maybe_unused]] const i32 z = z0 + blockIdx.z; \\
     if (x >= nx || y >= ny) return
+struct Window { i64 start, top, rows, left, columns; };  // one exposure's row of a layout
 template <class T> __device__ T clamp(T x, T low, T high) { return x < low ? low : x > high ? high : x; }
 """
 _MOST_BLOCKS = 65535  # along z

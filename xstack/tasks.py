@@ -43,7 +43,7 @@ def _call(function: Callable[[Any, Any], Arrays], item: Any, context: Any) -> Ar
 
 
 def require_stored(folder: Location, results: Sequence[Arrays]) -> set[str]:
-    """Check that what tasks wrote is still there, as a missing chunk reads as no data. Returns the other files."""
+    """Check that what tasks wrote is still there. Returns the other files."""
     written, stored = {name for result in results for name in result["files"].tolist()}, set(files_under(folder))
     if lost := written - stored:
         raise RunError(f"{min(lost)} was deleted during the run. Run the same command again to replace it.")
@@ -71,7 +71,7 @@ class Runner:
         """For each worker, why it uses no GPU; empty if it uses one."""
         if self.cluster is not None:
             return [worker.gpu_problem for worker in self.cluster.workers]
-        return ["--device cpu" if self.resources.device == "cpu" else devices.gpu_problem()]
+        return [devices.why_no_gpu(self.resources.device)]
 
     @cached_property
     def sizes(self) -> Sizes:

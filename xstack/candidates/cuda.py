@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xstack import gpu
+from xstack.devices import on_host
 
 KERNELS = gpu.Kernels(__file__, "follow.cu")
 _SLACK = 0.05  # in S/N, so that rounding drops no seed that the CPU would keep
@@ -16,4 +17,4 @@ def promising(values: NDArray, layout: NDArray, night: Any, seeds: NDArray, keep
     exposures = (values, layout, len(layout), night.hours, night.exposure_h, night.response, night.snr_of_code)
     metric = (night.sigma, night.speeds, night.kept, len(night.kept))
     KERNELS.launch("climb", (1, 1, len(seeds)), *exposures, *metric, seeds, keep, _SLACK, passed)
-    return seeds[passed.get() > 0]  # type: ignore[attr-defined]
+    return seeds[on_host(passed) > 0]

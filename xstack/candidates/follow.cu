@@ -1,9 +1,5 @@
 // One thread climbs from one seed. follow.py explains the steps, under the same names.
 
-struct Window {
-    i64 start, top, rows, left, columns;
-};
-
 struct Peak {
     f64 snr, gain, step[4];
 };

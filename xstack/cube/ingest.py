@@ -108,7 +108,7 @@ def _small_variables(layout: survey.Layout, results: list[Arrays]) -> dict[str, 
 def signature(files: list[Location], reading: Reading) -> dict[str, Any]:
     """What decides the contents of a cube."""
     table = [path for path in map(locate, filter(None, [reading.table])) if is_file(path)]
-    psfs = [psf for path in table for psf in psf_files(path).values() if is_file(psf)]
+    psfs = [psf for path in table for psf in psf_files(path) if is_file(psf)]
     inputs = xxhash.xxh3_128_hexdigest(ascii(fingerprint(files + table + psfs)).encode())
     return {"input files": inputs, "xstack version": __version__, **asdict(reading)}
 
@@ -141,7 +141,8 @@ def ingest_files(
         height, width = layout.job.canvas.shape
         chunks = even_size(height, _LARGEST_CHUNK), even_size(width, _LARGEST_CHUNK)
         draft = work.folder / "cube"
-        layout = replace(layout, job=replace(layout.job, files=store.pixel_files(draft, chunks)))
+        arrays = store.pixel_files(draft, chunks)
+        layout = replace(layout, job=replace(layout.job, files=arrays))
         results, zero_point = _measure(frames, layout, runner, draft)
         measured = {slot.frame.file: result for slot, result in zip(layout.slots, results, strict=True)}
         attrs = {
@@ -155,7 +156,7 @@ def ingest_files(
         }
         for stale in require_stored(draft, results):  # such as what a killed worker had half written
             draft.fs.rm_file(stale)
-        for array in store.pixel_files(draft, chunks).values():
+        for array in arrays.values():
             store.write_index(array.holding(name for result in results for name in result["files"].tolist()))
         store.write_metadata(draft, _small_variables(layout, results), chunks, attrs)
         work.require_owner()

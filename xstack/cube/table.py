@@ -66,15 +66,18 @@ def read_table(path: Location) -> dict[str, dict[str, float | str]]:
     return rows
 
 
-def psf_files(path: Location) -> dict[str, Location]:
-    """The PSF images that a table names, by the lower-case name of their exposure."""
-    named = {name: str(row["psf"]) for name, row in read_table(path).items() if "psf" in row}
-    return {name: locate(psf if "://" in psf else path.parent / psf) for name, psf in named.items()}
+def _psf_file(path: Location, name: float | str) -> Location:
+    return locate(str(name) if "://" in str(name) else path.parent / str(name))
+
+
+def psf_files(path: Location) -> list[Location]:
+    """The PSF images that a table names."""
+    return [_psf_file(path, row["psf"]) for row in read_table(path).values() if "psf" in row]
 
 
 def apply_table(frames: list[Frame], path: Location) -> None:
     """Put the table's values in place of the headers'."""
-    rows, psfs = read_table(path), psf_files(path)
+    rows = read_table(path)
     if len({frame.name.lower() for frame in frames}) < len(frames):
         raise InputError(f"{path} lists files by name, and two inputs share a name. Rename one.")
     for frame in frames:
@@ -89,6 +92,6 @@ def apply_table(frames: list[Frame], path: Location) -> None:
             frame.fwhm = float(row["fwhm"])
             frame.planes.pop("psf", None)
         if "psf" in row:
-            frame.psf_file = str(psfs[frame.name.lower()])
+            frame.psf_file = str(_psf_file(path, row["psf"]))
             if not locate(frame.psf_file).is_file():
                 raise InputError(f"{path} names a PSF file that does not exist: {frame.psf_file}.")

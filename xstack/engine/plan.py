@@ -153,13 +153,13 @@ def _require_finishable(stack: Stack, lattice: Lattice, workers: int) -> None:
         raise _too_large(f"about {days:.0f} days on these workers, and the limit is {MOST_DAYS}")
 
 
-def _velocities(stack: Stack, motion: Linear, wcs: str) -> Velocities:
+def velocities_of(stack: Stack, motion: Linear, wcs: str) -> Velocities:
     return motion.in_pixels(wcs, Box(*(np.array(stack.bounds) + np.repeat(stack.origin[::-1], 2)).tolist()))
 
 
 def make_plan(stack: Stack, motion: Linear, wcs: str, detection: Detection, sizes: Sizes) -> Plan:
     memory, workers, _ = sizes
-    metric, velocities = metric_of(stack), _velocities(stack, motion, wcs)
+    metric, velocities = metric_of(stack), velocities_of(stack, motion, wcs)
     if velocities.fastest * metric.spread_h > 1e8:
         raise _too_large(f"tracks {velocities.fastest * np.ptp(stack.hours):.0e} pixels long")
     volume = metric_volume(stack, metric, velocities)

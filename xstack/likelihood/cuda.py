@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from xstack import gpu
 from xstack.cube.schema import WEIGHT_STEPS
+from xstack.devices import on_host
 from xstack.likelihood import codes, filters, static
 
 KERNELS = gpu.Kernels(
@@ -88,4 +89,4 @@ def pack(
     count, rows, columns = shape = len(snr), snr.shape[1] - 2 * halo, snr.shape[2] - 2 * halo
     packed = gpu.empty((count, rows, columns), np.uint16)
     KERNELS.launch("pack", shape, snr, root, trust, halo, packed)
-    out[slots, top : top + rows, left : left + columns] = packed.get()  # type: ignore[attr-defined]
+    out[slots, top : top + rows, left : left + columns] = on_host(packed)

@@ -14,9 +14,8 @@ from xstack.api import Job
 from xstack.candidates.refine import refined_dtype
 from xstack.cube.boxes import Box, cells_under, even_size
 from xstack.cube.stack import Stack
-from xstack.engine.plan import DEFAULT_FALSE_ALARM
+from xstack.engine.plan import DEFAULT_FALSE_ALARM, velocities_of
 from xstack.engine.trials import false_tracks, metric_volume, threshold_for
-from xstack.motion.linear import Velocities
 from xstack.motion.metric import metric_of
 from xstack.paths import remove
 from xstack.recipes.duplicates import Sightings, leaders
@@ -27,15 +26,10 @@ _KEPT = ("state", "error", "snr", "flux", "flux_err", "n", "flags")  # The rest 
 _TRACK = np.dtype([(name, refined_dtype(1)[name]) for name in _KEPT])
 
 
-def _velocities(job: Job, stack: Stack) -> Velocities:
-    field = Box(*(np.array(stack.bounds) + np.repeat(stack.origin[::-1], 2)).tolist())
-    return job.asked.motion.in_pixels(job.wcs, field)
-
-
 def _volume(job: Job, stack: Stack) -> float:
     if len(stack) < stack.least_exposures or np.ptp(stack.mjd_utc) == 0:
         return 0.0
-    return metric_volume(stack, metric_of(stack), _velocities(job, stack))
+    return metric_volume(stack, metric_of(stack), velocities_of(stack, job.asked.motion, job.wcs))
 
 
 def _cores(stack: Stack, side: int, margin: int) -> list[Box]:
@@ -92,7 +86,7 @@ def tracks_in_patches(side: int, job: Job) -> tuple[NDArray, dict[str, Any]]:
         return job.tracks()
     threshold = detection.threshold or threshold_for(volume, detection.false_alarm or DEFAULT_FALSE_ALARM)
     job = replace(job, asked=replace(job.asked, detection=replace(detection, threshold=threshold, false_alarm=None)))
-    fastest = _velocities(job, stack).fastest + metric_of(stack).margin
+    fastest = velocities_of(stack, job.asked.motion, job.wcs).fastest + metric_of(stack).margin
     margin = int(fastest * (np.abs(stack.hours) + stack.exposure_h / 2).max() + _SURROUNDINGS_FWHM * stack.fwhm) + 1
     parts = []
     for number, core in enumerate(_cores(stack, side, margin)):

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from xstack import gpu
 from xstack.cube.boxes import Box
+from xstack.devices import on_host
 from xstack.engine.kernels.layout import MOST_SURVIVORS, PAD, RUN, Paths, Planes, Scales, Test, cell_spans, empty_planes
 
 _ROWS = 8  # summed by one thread, which works out each exposure's place once for all of them
@@ -99,9 +100,9 @@ def survivors(signal: Planes, information: Planes, test: Test, starts: Box) -> I
                 room,
                 count,
             )
-        if (total := int(count.get()[0])) <= room:  # type: ignore[attr-defined]
+        if (total := int(on_host(count)[0])) <= room:
             break
         if (room := total) > 32 * MOST_SURVIVORS:
             raise MemoryError("too many survivors for one tile")
-    rows_found = found[:total].get()  # type: ignore[attr-defined]
+    rows_found = on_host(found[:total])
     yield rows_found[np.lexsort(rows_found.T[:3])]  # Threads finish in any order.

@@ -1,9 +1,5 @@
 // The screen. cpu.py explains the sums, and layout.py the arrays.
 
-struct Window {
-    i64 start, top, rows, left, columns;
-};
-
 KERNEL(fill_signal, const u16* packed, const i64* cutouts, const i64* layout, i32 unit, i32 phases, i32 limit,
        const f32* scales, i8* out) {
     THREAD;
