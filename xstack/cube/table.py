@@ -1,69 +1,42 @@
 """The user's table of PSFs and zero points (`--table`)."""
 
-import csv
+import math
 import re
 
 from xstack.cube.header import Frame
-from xstack.cube.times import number
 from xstack.errors import InputError
 from xstack.paths import Location, locate
+from xstack.tables import Column, read_rows
 
-_COLUMNS = {
-    **dict.fromkeys(("file", "filename"), "file"),
-    **dict.fromkeys(("fwhm", "fwhmpx", "fwhmpix"), "fwhm"),
-    **dict.fromkeys(("psf", "psffile"), "psf"),
-    **dict.fromkeys(("zeropoint", "zeropointmag", "zp", "magzp"), "zero_point"),
-}
-_RANGES = {"fwhm": (0.5, 50), "zero_point": (-50, 100)}
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    line = line.replace("\t", " ").strip() if separator == " " else line
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
-
-
-def _find_heading(path: Location, lines: list[str]) -> tuple[int, str, list[str]]:
-    """The line number of the column names, their separator, and what each column means."""
-    for index, line in enumerate(lines):
-        for separator in ",;\t| ":
-            cells = _cells(line.lstrip("#"), separator)
-            names = [_COLUMNS.get(re.sub("[^a-z]", "", cell.lower()), "") for cell in cells]
-            if "file" in names and len(known := [name for name in names if name]) > 1:
-                if len(set(known)) < len(known):
-                    raise InputError(f"{path}, line {index + 1}: a column is named twice.")
-                for cell, name in zip(cells, names, strict=True):
-                    if not name and re.search("fwhm|zero", cell.lower()):
-                        raise InputError(f"{path}: column {cell!r} must be fwhm (in pixels) or zero_point.")
-                return index, separator, names
-    raise InputError(f"{path}: no line names the columns. They are file, and fwhm, psf or zero_point.")
+_COLUMNS = (
+    Column("file", ("filename",), text=True, required=True),
+    Column("fwhm", ("fwhm_px", "fwhm_pix"), unit="pix", limits=(0.5, 50)),
+    Column("psf", ("psf_file",), text=True),
+    Column("zero_point", ("zero_point_mag", "zp", "magzp"), unit="mag", limits=(-50, 100)),
+)
 
 
 def read_table(path: Location) -> dict[str, dict[str, float | str]]:
     """Each row's values, by the lower-case name of its file."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"{path} cannot be read as UTF-8 text: {error}") from error
-    start, separator, names = _find_heading(path, lines)
+    table = read_rows(path, _COLUMNS)
+    for title in table.ignored:
+        if re.search("fwhm|zero", title.lower()):
+            raise InputError(f"{path}: column {title!r} must be fwhm (in pixels) or zero_point.")
+    values = {name: table[name].tolist() for name in ("fwhm", "psf", "zero_point") if name in table}
+    if not values:
+        raise InputError(f"{path} has no column fwhm, psf or zero_point.")
     rows: dict[str, dict[str, float | str]] = {}
-    for index, line in enumerate(lines[start + 1 :], start + 2):
-        cells = _cells(line, separator)
-        if not any(cells) or line.lstrip().startswith("#") or line == lines[start]:
-            continue
-        where = f"{path}, line {index}"
-        if any(cells[len(names) :]) or len(cells) < len(names):
-            raise InputError(f"{where}: {len(cells)} values for {len(names)} columns.")
-        row: dict[str, float | str] = {name: cell for name, cell in zip(names, cells, strict=False) if name and cell}
-        for name in _RANGES.keys() & row.keys():
-            # No value in range has a thousands separator, so a comma is a decimal mark.
-            value, (low, high) = number(str(row[name]).replace(",", ".")), _RANGES[name]
-            if value is None or not low <= value <= high:
-                raise InputError(f"{where}: {name} is {row[name]!r}, not a number from {low} to {high}.")
-            row[name] = value
-        key = re.split(r"[/\\]", str(row.pop("file", "")))[-1].lower()
+    for index, file in enumerate(table["file"]):
+        row = {name: column[index] for name, column in values.items() if _is_given(column[index])}
+        key = re.split(r"[/\\]", file)[-1].lower()
         if not key or rows.setdefault(key, row) != row:
-            raise InputError(f"{where}: " + (f"a second, different row for {key}." if key else "no file name."))
+            cause = f"a second, different row for {key}" if key else "no file name"
+            raise InputError(f"{table.where(index)}: {cause}.")
     return rows
+
+
+def _is_given(value: float | str) -> bool:
+    return bool(value) if isinstance(value, str) else not math.isnan(value)
 
 
 def _psf_file(path: Location, name: float | str) -> Location:
