@@ -9,6 +9,8 @@ from xstack.version import __version__
 if TYPE_CHECKING:
     from xstack.api import info, ingest, likelihood_images, plan, search
     from xstack.cube.store import open_cube
+    from xstack.injection.grid import add_grids, collapse
+    from xstack.injection.run import completeness
     from xstack.motion.linear import Linear
     from xstack.recipes.run import run
     from xstack.report.demo import demo
@@ -17,6 +19,9 @@ __all__ = [
     "InputError",
     "Linear",
     "__version__",
+    "add_grids",
+    "collapse",
+    "completeness",
     "demo",
     "info",
     "ingest",
@@ -26,7 +31,15 @@ __all__ = [
     "run",
     "search",
 ]
-_HOMES = {"Linear": "motion.linear", "demo": "report.demo", "open_cube": "cube.store", "run": "recipes.run"}
+_HOMES = {
+    "Linear": "motion.linear",
+    "demo": "report.demo",
+    "open_cube": "cube.store",
+    "run": "recipes.run",
+    "completeness": "injection.run",
+    "add_grids": "injection.grid",
+    "collapse": "injection.grid",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -24,12 +24,12 @@ from xstack.engine.plan import Plan, make_plan
 from xstack.errors import InputError, RunError
 from xstack.likelihood.images import lazy_images
 from xstack.motion.linear import Linear
-from xstack.paths import Location, Name, reaching, resolve
+from xstack.paths import Location, Name, reaching, remove, resolve
 from xstack.settings import Detection, Reading, Resources, split_options
-from xstack.stages import find_tracks
+from xstack.stages import measure_noise, trace_tracks
 from xstack.tasks import SHARE_IT, Runner, open_runner
 from xstack.version import __version__
-from xstack.workspace import Workspace, workspace
+from xstack.workspace import Arrays, Workspace, workspace
 
 RESULT_FORMAT = 1
 Source = xr.Dataset | Inputs
@@ -141,13 +141,43 @@ class Job:
     def wcs(self) -> str:
         return str(self.cube.attrs.get("wcs", ""))
 
-    def plan(self) -> Plan:
-        return self.runner.fit(partial(make_plan, self.stack, self.asked.motion, self.wcs, self.asked.detection))
+    @property
+    def zero_point(self) -> float | None:
+        given = self.asked.reading.zero_point
+        return self.cube.attrs.get("zero_point") if given is None else given
+
+    def plan(self, pieces: int = 0) -> Plan:
+        asked = self.asked
+        return self.runner.fit(partial(make_plan, self.stack, asked.motion, self.wcs, asked.detection, pieces=pieces))
 
     def tracks(self) -> tuple[NDArray, dict[str, Any]]:
         """The tracks, and a summary of the plan that found them."""
         chosen = self.plan()
-        return find_tracks(self.stack, chosen, self.runner, self.scratch), chosen.summary
+        return trace_tracks(
+            measure_noise(self.stack, self.runner), chosen, self.runner, self.scratch
+        ).tracks, chosen.summary
+
+    def part(self, name: str, compute: Callable[[Location], Arrays]) -> Arrays:
+        """One of a job's several searches. It gets a scratch folder, and once finished only its result is kept."""
+        runner, scratch = self.runner, self.scratch / f"{name}-images"
+        self.work.require_owner()
+        if (saved := self.work.finished.get(name)) is not None:
+            runner.tasks_reused += int(saved["tasks"])
+            return saved
+        before = runner.tasks_run + runner.tasks_reused
+        with workspace(self.work.folder / name, {}, overwrite=False) as work, runner.recording(work):
+            result = compute(scratch)
+            self.work.save({name: {**result, "tasks": runner.tasks_run + runner.tasks_reused - before}})
+        remove(scratch)
+        return result
+
+    @contextmanager
+    def unchanged_cube(self) -> Iterator[None]:
+        stored = store.source_of(self.cube)
+        before = stored and store.stored_attrs(stored)
+        yield
+        if stored and store.stored_attrs(stored) != before:
+            raise RunError(f"{stored} was replaced or deleted during the search, so there is no result.")
 
     def write(self, table: QTable) -> None:
         self.work.require_owner()
@@ -156,14 +186,20 @@ class Job:
 
 @contextmanager
 def open_job(
-    asked: Search, output: Name | None, wanted: dict[str, Any], *, overwrite: bool, runner: Runner | None = None
+    asked: Search,
+    output: Name | None,
+    wanted: dict[str, Any],
+    *,
+    overwrite: bool,
+    runner: Runner | None = None,
+    results: tuple[str, ...] = (RESULT,),
 ) -> Iterator[Job]:
     """Claim the output and make the cube. Interrupted work resumes only if `wanted` is the same."""
     found, reading = asked.found, asked.reading
     with ExitStack() as scope:
         folder = resolve(output or scope.enter_context(tempfile.TemporaryDirectory(prefix="xstack-")))
         work = scope.enter_context(workspace(folder / "unfinished", wanted, overwrite=overwrite, kept=bool(output)))
-        if (folder / RESULT).exists() and not overwrite and not work.resumed:
+        if any((folder / name).exists() for name in results) and not overwrite and not work.resumed:
             raise InputError(f"{folder} already holds a result. Replace it with --overwrite, or choose another.")
         runner = runner or scope.enter_context(open_runner(asked.resources))
         scope.enter_context(runner.recording(work if output else None))
@@ -174,7 +210,8 @@ def open_job(
         scratch = _scratch(found, work, runner)
         if isinstance(found, list):  # The cube is kept with the result, if the workers can write there.
             path = (scratch if not output or runner.unshared(work.folder) else folder) / "cube.zarr"
-            made = store.stored_attrs(path).get("made_from") == signature(found, reading)
+            recipe = signature(found, reading)  # A zero point can be given to a cube that was made without one.
+            made = store.stored_attrs(path).get("made_from") in (recipe, {**recipe, "zero_point": None})
             found = store.open_cube(path) if made else ingest_files(found, path, reading, runner, overwrite=overwrite)
         yield Job(asked, found, stack_of(found, differenced=reading.differenced), runner, work, scratch)
 
@@ -210,14 +247,10 @@ def search(
 
 
 def candidates_of(job: Job, find: Callable[[Job], tuple[NDArray, dict[str, Any]]] = Job.tracks) -> QTable:
-    cube, settings, stored = job.cube, job.asked.settings, store.source_of(job.cube)
-    before = stored and store.stored_attrs(stored)
-    tracks, summary = find(job)
-    if stored and store.stored_attrs(stored) != before:
-        raise RunError(f"{stored} was replaced or deleted during the search, so there is no result.")
-    zero_point = cube.attrs.get("zero_point") if settings["zero_point"] is None else settings["zero_point"]
-    table = make_table(tracks, job.stack, job.wcs, zero_point)
-    table.meta.update(_provenance(cube, job.stack, summary, job.runner), settings=settings, zero_point=zero_point)
+    with job.unchanged_cube():
+        tracks, summary = find(job)
+    table = make_table(tracks, job.stack, job.wcs, job.zero_point)
+    table.meta.update(provenance(job, summary))
     return table
 
 
@@ -226,7 +259,8 @@ def versions() -> dict[str, str]:
     return {"xstack": __version__, **{name: version(name) for name in libraries}}
 
 
-def _provenance(cube: xr.Dataset, stack: Stack, summary: dict[str, Any], runner: Runner) -> dict[str, Any]:
+def provenance(job: Job, summary: dict[str, Any]) -> dict[str, Any]:
+    cube, stack, runner = job.cube, job.stack, job.runner
     listed = cube[["file", "checksum"]].isel(exposure=stack.layers).compute(scheduler="synchronous")
     return {
         "format": RESULT_FORMAT,
@@ -243,4 +277,6 @@ def _provenance(cube: xr.Dataset, stack: Stack, summary: dict[str, Any], runner:
         "tasks_reused": runner.tasks_reused,
         "scheduler": runner.scheduler,
         "gpus": runner.sizes.gpus,
+        "settings": job.asked.settings,
+        "zero_point": job.zero_point,
     }

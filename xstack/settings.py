@@ -1,19 +1,29 @@
 """Frozen settings, shared by the Python API and the command line, which is generated from them."""
 
+import argparse
 import difflib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
 
 from xstack.errors import InputError
 
-LEAST_MEMORY = 16e6
+LEAST_MEMORY, MOST_FAKES = 16e6, 1_000_000
+Range = tuple[float, float]
 
 
-def _option(default: Any, parse: type, metavar: str, meaning: str) -> Any:
+def span(text: str) -> tuple[float, float]:
+    try:
+        low, high = map(float, text.split(":"))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a range like 2:25") from None
+    return low, high
+
+
+def _option(default: Any, parse: Callable[[str], Any], metavar: str, meaning: str) -> Any:
     return field(default=default, metadata={"type": parse, "metavar": metavar, "help": meaning})
 
 
@@ -24,6 +34,32 @@ def _require_between(settings: object, name: str, low: float, high: float) -> No
     if not (isinstance(value, Real) and low <= float(value) <= high):
         raise InputError(f"--{name.replace('_', '-')} must be a number from {low:g} to {high:g}, not {value}.")
     object.__setattr__(settings, name, float(value))
+
+
+def _require_whole(settings: object, name: str, low: int, high: int) -> None:
+    if (value := getattr(settings, name)) is None:
+        return
+    if not (isinstance(value, Integral) and low <= int(value) <= high):
+        raise InputError(f"--{name} must be a whole number from {low} to {high}, not {value}.")
+    object.__setattr__(settings, name, int(value))
+
+
+def _require_range(settings: object, name: str, low: float, high: float, unit: str) -> None:
+    if (value := getattr(settings, name)) is None:
+        return
+    import astropy.units as u
+
+    try:
+        first, last = u.Quantity(
+            value, unit if unit or not hasattr(value, "unit") else value.unit, float
+        ).value.tolist()
+    except (TypeError, ValueError):
+        first = last = math.nan
+    if not low <= min(first, last) <= max(first, last) <= high or math.isnan(last):
+        raise InputError(f"--{name} must be two numbers from {low:g} to {high:g}, not {value}.")
+    if first > last:
+        raise InputError(f"The {name} range {first:g}:{last:g} is in the wrong order. Write {last:g}:{first:g}.")
+    object.__setattr__(settings, name, (first, last))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +102,40 @@ class Detection:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Injection:
+    """The fakes that measure completeness."""
+
+    mag: Range | None = _option(None, span, "LO:HI", "magnitudes of the fakes (default: around the limit)")
+    flux: Range | None = _option(None, span, "LO:HI", "or their counts, on the reference exposure's scale")
+    fakes: int = _option(1000, int, "N", "how many")
+    seed: int = _option(0, int, "N", "the same seed gives the same fakes")
+    amplitude: Range | None = _option(None, span, "LO:HI", "light curves, in magnitudes from peak to peak")
+    period: Range = _option((2.0, 12.0), span, "LO:HI", "their periods, in hours")
+    gain: float | None = _option(None, float, "E", "electrons per count (default: from the headers and the sky)")
+    planted: Any = _option(None, str, "FILE", "table of fakes that are in the exposures already; none are added")
+    band: str = _option("r", str, "NAME", "the filter to name in the OSSOS files")
+
+    def __post_init__(self) -> None:
+        if self.mag is not None and self.flux is not None:
+            raise InputError("Give --mag or --flux, not both.")
+        _require_range(self, "mag", -50, 100, "mag")
+        _require_range(self, "flux", 1e-30, 1e30, "")
+        _require_range(self, "amplitude", 0, 5, "mag")
+        _require_range(self, "period", 1e-3, 1e6, "hour")
+        _require_whole(self, "fakes", 1, MOST_FAKES)
+        _require_whole(self, "seed", 0, 2**63 - 1)
+        _require_between(self, "gain", 1e-30, 1e30)
+        for name in ("fakes", "seed", "period", "band"):
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, getattr(Injection, name))
+        if self.band not in (*"grizuBVRI",):
+            raise InputError(f"--band must be one of OSSOS's filters, g r i z u B V R I, not {self.band!r}.")
+        drawn = [name for name in ("fakes", "amplitude", "gain") if getattr(self, name) != getattr(Injection, name)]
+        if self.planted is not None and drawn:
+            raise InputError(f"--planted adds no fakes, so --{drawn[0]} has no effect. Leave one out.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Resources:
     """Where the work runs. These settings do not change what is accepted."""
 
@@ -79,8 +149,7 @@ class Resources:
     progress: bool = _option(True, bool, "", "show progress bars on a terminal")
 
     def __post_init__(self) -> None:
-        if self.workers is not None and not (isinstance(self.workers, Integral) and 1 <= self.workers <= 4096):
-            raise InputError(f"--workers must be a whole number from 1 to 4096, not {self.workers}.")
+        _require_whole(self, "workers", 1, 4096)
         if self.device not in ("auto", "cpu", "cuda"):
             raise InputError(f"--device must be auto, cpu or cuda, not {self.device}.")
         if self.memory is not None and (self.memory_bytes or 0) < LEAST_MEMORY:

@@ -22,6 +22,7 @@ from xstack.engine.screen import prepare_templates, screen
 from xstack.errors import InputError
 from xstack.likelihood.calibrate import calibrate
 from xstack.likelihood.packed import PackedImages, pack_task
+from xstack.likelihood.window import NoiseModel
 from xstack.motion.bank import straight_offsets
 from xstack.paths import Location
 from xstack.tasks import Runner
@@ -40,6 +41,16 @@ class Context:
     night: Night
     memory_bytes: int
     device: str
+
+
+@dataclass(frozen=True)
+class Found:
+    """A search's tracks, and what its earlier stages held."""
+
+    tracks: NDArray
+    refined: NDArray
+    followed: NDArray
+    context: Context
 
 
 @dataclass(frozen=True)
@@ -88,11 +99,13 @@ def search_tile(shared: tuple[Context, Buffers], task: ScreenTask) -> Arrays:
     return {"tracks": np.concatenate(in_pieces(context.device, search, task.tile, 2 * lattice.stride))}
 
 
-def refine_tracks(context: Context, task: RefineTask) -> Arrays:
+def refine_tracks(context: Context, tracks: NDArray, crossings: NDArray) -> NDArray:
     voxels = min(context.memory_bytes / 20, 1e7)
-    return {
-        "tracks": refine(context.images, context.night, task.tracks, task.crossings, context.design.threshold, voxels)
-    }
+    return refine(context.images, context.night, tracks, crossings, context.design.threshold, voxels)
+
+
+def _refine_task(context: Context, task: RefineTask) -> Arrays:
+    return {"tracks": refine_tracks(context, task.tracks, task.crossings)}
 
 
 def _gather(results: list[Arrays], dtype: np.dtype) -> NDArray:
@@ -110,17 +123,20 @@ def _refine_tasks(tracks: NDArray, crossings: NDArray, workers: int) -> list[Ref
     ]
 
 
-def _refine_all(tracks: NDArray, context: Context, runner: Runner, threads: int) -> NDArray:
-    """Peel and refine, then refine again where a track's crossings came from tracks that proved false."""
+def _refine_all(tracks: NDArray, context: Context, runner: Runner, threads: int) -> tuple[NDArray, NDArray]:
+    """Peel and refine, then refine again where a track's crossings came from tracks that proved false.
+
+    Returns the tracks that stand, and all that were refined at first.
+    """
     stack, threshold = context.images.model.stack, context.design.threshold
 
     def refined(chosen: NDArray, crossings: NDArray) -> NDArray:
         tasks = _refine_tasks(chosen, crossings, threads)
-        return _gather(runner.map("Refining", refine_tracks, context, tasks), refined_dtype(len(stack)))
+        return _gather(runner.map("Refining", _refine_task, context, tasks), refined_dtype(len(stack)))
 
     sound = [not vet_curve(a, b, outliers(a, b), stack.least_exposures) for a, b in tracks["curve"]]
     standing, crossings = peel(tracks, np.array(sound, bool), context.night, context.design.lattice.keep)
-    tracks = refined(tracks[standing], crossings)
+    tracks = first = refined(tracks[standing], crossings)
     for attempt in range(_MOST_REFINEMENTS):
         tracks = tracks[(np.maximum(tracks["snr"], tracks["raw_snr"]) >= threshold) & (tracks["snr"] > 0)]
         standing, crossings = peel(tracks, tracks["flags"] == 0, context.night, threshold)
@@ -132,21 +148,22 @@ def _refine_all(tracks: NDArray, context: Context, runner: Runner, threads: int)
             break
         tracks = np.concatenate([tracks[~changed], refined(tracks[changed], crossings[changed])])
     in_halo = (tracks["flags"] & Flag.EXTENDED > 0) & (tracks["crossing"]["shadow"] != CLEAR).any(axis=1)
-    return tracks[~in_halo]
+    return tracks[~in_halo], first
 
 
-def find_tracks(stack: Stack, plan: Plan, runner: Runner, scratch: Location) -> NDArray:
-    """Run a plan, with likelihood images under `scratch`. Returns one refined, vetted track for each object."""
-    design, device, folder = plan.design, runner.resources.device, scratch / "likelihood"
-    model = calibrate(stack, FILTER_LOSS, partial(runner.map, "Measuring noise"))
+def measure_noise(stack: Stack, runner: Runner) -> NoiseModel:
+    return calibrate(stack, FILTER_LOSS, partial(runner.map, "Measuring noise"))
+
+
+def trace_tracks(model: NoiseModel, plan: Plan, runner: Runner, scratch: Location) -> Found:
+    """Run a plan, with likelihood images under `scratch`, to one refined, vetted track for each object."""
+    stack, design, device, folder = model.stack, plan.design, runner.resources.device, scratch / "likelihood"
     images = PackedImages.under(folder, model, plan.tiles[0].shape)
     packed = runner.map("Likelihood images", pack_task, (images, device, Buffers()), plan.tiles, folder)
     night = night_of(model, design.metric, design.lattice.clip)
     context = Context(images.holding(packed), design, night, plan.sizes.memory_bytes, device)
     followed = _gather(runner.map("Searching", search_tile, (context, Buffers()), plan.tasks), track_dtype(len(stack)))
-    tracks = _refine_all(followed, context, runner, plan.sizes.threads)
+    tracks, refined = _refine_all(followed, context, runner, plan.sizes.threads)
     if len(tracks):
-        sector = design.bank.velocities.sector
-        outside = sector.distance(tracks["state"][:, 2:], sector.matrices(tracks["state"][:, :2] + stack.origin))
-        tracks["flags"][outside > design.metric.margin] |= Flag.OUTSIDE_BANK
-    return tracks
+        tracks["flags"][design.outside(stack, tracks["state"])] |= Flag.OUTSIDE_BANK
+    return Found(tracks, refined, followed, context)

@@ -127,17 +127,18 @@ def test_patches_give_the_whole_search_and_resume(tmp_path, monkeypatch):
     (path := tmp_path / "r.toml").write_text(
         'output = "out"\nrate = "3:9"\nrate_unit = "pix/h"\npatch = 120\n[[field]]\nname = "m"\ninputs = "cube.zarr"'
     )
-    searched, find = [], api.find_tracks
+    searched, find = [], api.trace_tracks
 
-    def interrupted_once(stack, *arguments):
+    def interrupted_once(model, *arguments):
+        stack = model.stack
         assert not isinstance(stack.image, AnyArray)
         searched.append(stack.bounds)
-        tracks = find(stack, *arguments)
+        tracks = find(model, *arguments)
         if len(searched) == 2:
             raise KeyboardInterrupt
         return tracks
 
-    monkeypatch.setattr(api, "find_tracks", interrupted_once)
+    monkeypatch.setattr(api, "trace_tracks", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         xstack.run(path)
     table = xstack.run(path)

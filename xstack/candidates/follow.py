@@ -210,6 +210,13 @@ def track_dtype(exposures: int) -> np.dtype:
     return np.dtype([("state", "f8", 4), ("snr", "f8"), ("radius", "f8"), ("curve", "f4", (2, exposures))])
 
 
+def climb(cutouts: Cutouts, night: Night, state: NDArray) -> tuple:
+    """The peak nearest to a track, however low, as a row of `track_dtype`."""
+    track, curve = state.copy(), np.empty((2, len(night.hours)))
+    _climb(cutouts, night, track, 0.0, curve)
+    return track, _measure(cutouts, night, track, curve, np.empty(4))[0], _extent(cutouts, night, track), curve
+
+
 def follow(cutouts: Cutouts, night: Night, seeds: NDArray, keep: float) -> NDArray:
     """The tracks above `keep` that `seeds` lead to: rows of (x, y, vx, vy, least S/N).
 

@@ -1,5 +1,7 @@
 """The stack around a track. A point source has nothing there; a ridge, a ring or a halo goes on."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,6 +12,17 @@ from xstack.likelihood.codes import SNR_OF_CODE
 from xstack.likelihood.packed import PackedImages
 
 _DIRECTIONS = np.pi * np.arange(12) / 12
+_MOST_VALUES = 2**22  # read at once
+
+
+def cutouts_along(images: PackedImages, states: NDArray, reach: float) -> Iterator[Cutouts]:
+    """For each track, square cutouts centred on it in every exposure."""
+    hours, side = images.model.stack.hours, 2 * int(reach + 2) + 1
+    exposures, sides = np.arange(len(hours)), np.full(len(hours), side)
+    for part in np.array_split(states, min(len(states), 1 + len(states) * len(hours) * side**2 // _MOST_VALUES)):
+        corners = np.rint(positions(part, hours)[..., ::-1]).astype(np.int64) - side // 2
+        for values, (top, left) in zip(images.pixels.read(exposures, corners, (side, side)), corners.mT, strict=True):
+            yield Cutouts(values.ravel(), np.column_stack([exposures * side**2, top, sides, left, sides]))
 
 
 def peak_and_arm(images: PackedImages, night: Night, state: NDArray, used: NDArray, clip: float) -> tuple[float, float]:
@@ -21,11 +34,7 @@ def peak_and_arm(images: PackedImages, night: Night, state: NDArray, used: NDArr
     half_trail = state[2:] * np.median(night.exposure_h) / 2
     arms = np.multiply.outer(night.sigma * np.array(ARM_RADII), unit) + np.sign(unit @ half_trail)[:, None] * half_trail
     offsets = np.concatenate([arms, -arms])
-    side = 2 * int(np.abs(offsets).max() + 2) + 1
-    corners = np.rint(positions(state, night.hours)[:, ::-1]).astype(np.int64) - side // 2
-    exposures, sides = np.arange(len(corners)), np.full(len(corners), side)
-    layout = np.column_stack([exposures * side**2, corners[:, 0], sides, corners[:, 1], sides])
-    cutouts = Cutouts(images.pixels.read(exposures, corners[None], (side, side)).ravel(), layout)
+    [cutouts] = cutouts_along(images, state[None], np.abs(offsets).max())
     night = night._replace(response=night.response * used, snr_of_code=np.clip(SNR_OF_CODE, -clip, clip))
     a, b = np.array([nearest_pair(cutouts, night, state, dx, dy) for dx, dy in [(0.0, 0.0), *offsets.reshape(-1, 2)]]).T
     kept = kept_at(night, np.hypot(*state[2:]))

@@ -43,9 +43,8 @@ COLUMNS = {
 }
 
 
-def make_table(tracks: NDArray, stack: Stack, wcs: str, zero_point: float | None) -> QTable:
-    """Refined tracks as a table, strongest first."""
-    tracks = tracks[np.argsort(-tracks["snr"], kind="stable")]
+def track_columns(tracks: NDArray, stack: Stack, wcs: str, zero_point: float | None) -> dict[str, NDArray]:
+    """The columns that follow from the `state` and `flux` of tracks."""
     xy, velocity = tracks["state"][:, :2] + stack.origin, tracks["state"][:, 2:]
     on_sky = np.full((4, len(tracks)), np.nan)
     if wcs and len(tracks):
@@ -53,13 +52,22 @@ def make_table(tracks: NDArray, stack: Stack, wcs: str, zero_point: float | None
         where = sky.to_sky(xy)
         on_sky[:] = where.ra.deg, where.dec.deg, *np.einsum("nab,nb->an", sky.jacobian(xy), velocity)
     flux = np.where(tracks["flux"] > 0, tracks["flux"], np.nan)
-    values = {
-        "id": np.arange(1, len(tracks) + 1),
+    return {
         "mjd_utc": np.full(len(tracks), stack.epoch_mjd_utc),
         **dict(zip(("x", "y", "vx", "vy"), (*xy.T, *velocity.T), strict=True)),
         **dict(zip(("ra", "dec", "rate_ra", "rate_dec"), on_sky, strict=True)),
-        **{name: tracks[name] for name in ("snr", "flux", "flux_err")},
+        "flux": tracks["flux"],
         "mag": (np.nan if zero_point is None else zero_point) - 2.5 * np.log10(flux),
+    }
+
+
+def make_table(tracks: NDArray, stack: Stack, wcs: str, zero_point: float | None) -> QTable:
+    """Refined tracks as a table, strongest first."""
+    tracks = tracks[np.argsort(-tracks["snr"], kind="stable")]
+    values = {
+        "id": np.arange(1, len(tracks) + 1),
+        **track_columns(tracks, stack, wcs, zero_point),
+        **{name: tracks[name] for name in ("snr", "flux_err")},
         "n_exposures": tracks["n"],
         "flags": np.array([names(flags) for flags in tracks["flags"]], "U"),
         "accepted": tracks["flags"] == 0,

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import xstack
 from xstack.errors import InputError
-from xstack.settings import Detection, Reading, Resources
+from xstack.settings import Detection, Injection, Reading, Resources, span
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,21 +24,14 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
-def _range(text: str) -> tuple[float, float]:
-    try:
-        low, high = map(float, text.split(":"))
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a range like 2:25") from None
-    return low, high
-
-
 def _add_settings(parser: argparse.ArgumentParser, *kinds: type) -> None:
     for kind in kinds:
         group = parser.add_argument_group(kind.__name__.lower())
         for option in fields(kind):
             flag, details = option.name.replace("_", "-"), dict(option.metadata)
             if details["type"] is not bool:
-                details["help"] += "" if option.default is None else f" (default {option.default})"
+                shown = "{:g}:{:g}".format(*option.default) if isinstance(option.default, tuple) else option.default
+                details["help"] += "" if shown is None else f" (default {shown})"
                 group.add_argument(f"--{flag}", **details)
             elif option.default:
                 group.add_argument(
@@ -52,47 +45,54 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="xstack", description=xstack.__doc__)
     parser.add_argument("--version", action="version", version=f"xstack {xstack.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    demo, ingest, info, search, run = (
+    demo, ingest, info, search, completeness, run = (
         commands.add_parser(name, help=purpose, description=purpose)
         for name, purpose in (
             ("demo", "make a small night, search it, and print what was planted and found"),
             ("ingest", "read FITS exposures into a Zarr cube"),
             ("info", "show what was read, measured and assumed for each exposure"),
             ("search", "find moving sources"),
+            ("completeness", "add fakes, search for them, and count what is missed"),
             ("run", "take the fields of a recipe through ingest and search, into one table"),
         )
     )
-    for command in (ingest, info, search):
+    for command in (ingest, info, search, completeness):
         command.add_argument(
             "inputs", nargs="+", metavar="INPUT", help="FITS files, a folder, a quoted glob, or a cube"
         )
     demo.add_argument("-o", "--output", metavar="DIR", default="xstack-demo", help="default xstack-demo")
     ingest.add_argument("-o", "--output", metavar="CUBE", required=True, help="the cube to write")
     search.add_argument("-o", "--output", metavar="RUN", help="the folder for the results")
-    for command in (demo, ingest, search):
+    completeness.add_argument("-o", "--output", metavar="RUN", required=True, help="the folder for the results")
+    for command in (demo, ingest, search, completeness):
         command.add_argument("--overwrite", action="store_true", help="replace an earlier result")
     run.add_argument("recipe", metavar="RECIPE.toml", help="the fields, their settings and the output folder")
     run.add_argument("--overwrite", action="store_true", help="replace results that this recipe did not make")
     info.add_argument("--json", action="store_true", help="print JSON")
     search.add_argument("--plan", action="store_true", help="print the threshold, depth and cost, and stop")
-    motion = search.add_argument_group("motion")
-    motion.add_argument("--rate", type=_range, metavar="LO:HI", required=True, help="slowest and fastest speed")
-    motion.add_argument("--rate-unit", choices=("arcsec/h", "pix/h"), default="arcsec/h", help="default arcsec/h")
-    motion.add_argument("--angle", type=_range, metavar="LO:HI", help="degrees from north through east (default: all)")
+    for motion in (command.add_argument_group("motion") for command in (search, completeness)):
+        motion.add_argument("--rate", type=span, metavar="LO:HI", required=True, help="slowest and fastest speed")
+        motion.add_argument("--rate-unit", choices=("arcsec/h", "pix/h"), default="arcsec/h", help="default arcsec/h")
+        motion.add_argument("--angle", type=span, metavar="LO:HI", help="degrees from north through east (default all)")
     _add_settings(demo, Resources)
     _add_settings(ingest, Reading, Resources)
     _add_settings(info, Reading, Resources)
     _add_settings(search, Detection, Reading, Resources)
+    _add_settings(completeness, Injection, Detection, Reading, Resources)
     _add_settings(run, Resources)
     return parser
 
 
-def _search(options: dict[str, Any]) -> str:
+def _motion(options: dict[str, Any]) -> "xstack.Linear":
     import astropy.units as u
 
+    return xstack.Linear(options.pop("rate") * u.Unit(options.pop("rate_unit")), options.pop("angle", None))
+
+
+def _search(options: dict[str, Any]) -> str:
     from xstack.report import text
 
-    motion = xstack.Linear(options.pop("rate") * u.Unit(options.pop("rate_unit")), options.pop("angle", None))
+    motion = _motion(options)
     inputs, output, overwrite = (options.pop("inputs"), options.pop("output", None), options.pop("overwrite", False))
     if options.pop("plan", False):
         return text.plan(xstack.plan(inputs, motion, **options))
@@ -118,6 +118,9 @@ def _run(command: str, options: dict[str, Any]) -> str:
 
     if command == "search":
         return _search(options)
+    if command == "completeness":
+        grid = xstack.completeness(options.pop("inputs"), _motion(options), **options)
+        return text.completeness(grid, options["output"])
     if command == "run":
         return _recipe(options)
     if command == "demo":

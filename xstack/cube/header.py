@@ -48,6 +48,7 @@ class Frame:
     psf_file: str | None = None
     zero_point: float | None = None
     saturation: float | None = None
+    gain: float | None = None  # electrons per count
     problem: str = ""
     notes: list[str] = field(default_factory=list)
 
@@ -209,6 +210,8 @@ def read_header(path: str, reading: Reading) -> Frame:
         frame.fwhm, frame.zero_point = (_fwhm(header, frame.arcsec_per_px), _zero_point(header, frame.exposure_s))
         levels = (number(header.get(key)) for key in ("SATURATE", "SATLEVEL", "SATURAT"))
         frame.saturation = next((level for level in levels if level and level > 0), None)
+        gains = (number(header.get(key)) for key in ("EGAIN", "GAIN", "CCDGAIN"))  # GAIN may be a camera's setting.
+        frame.gain = next((gain for gain in gains if gain and gain > 0), None)
         frame.mjd_utc, note = mid_exposure(header, reading.time_key)
         frame.notes.append(note)
     except InputError as error:

@@ -65,6 +65,7 @@ def _accounts(frames: list[Frame], measured: dict[str, Arrays]) -> list[dict[str
                 "has_wcs": bool(frame.wcs),
                 **{name: value if np.isfinite(value) else None for name, value in values.items()},
                 "zero_point": frame.zero_point,
+                "gain": frame.gain,
                 "usable": not frame.problem,
                 "notes": [f"set aside: {frame.problem}", *frame.notes] if frame.problem else frame.notes,
             }

@@ -51,6 +51,11 @@ class Design:
         sides = np.stack([np.floor(ends.min(axis=0) - margin), np.ceil(ends.max(axis=0) + margin)], axis=2)
         return sides.reshape(-1, 4).astype(np.int64)
 
+    def outside(self, stack: Stack, states: NDArray) -> NDArray:
+        """Which tracks are beyond the velocities that were asked for, by more than their error."""
+        sector = self.bank.velocities.sector
+        return sector.distance(states[:, 2:], sector.matrices(states[:, :2] + stack.origin)) > self.metric.margin
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -157,7 +162,8 @@ def velocities_of(stack: Stack, motion: Linear, wcs: str) -> Velocities:
     return motion.in_pixels(wcs, Box(*(np.array(stack.bounds) + np.repeat(stack.origin[::-1], 2)).tolist()))
 
 
-def make_plan(stack: Stack, motion: Linear, wcs: str, detection: Detection, sizes: Sizes) -> Plan:
+def make_plan(stack: Stack, motion: Linear, wcs: str, detection: Detection, sizes: Sizes, pieces: int = 0) -> Plan:
+    """A small search is cut into a multiple of `pieces`, which by default is the number of threads."""
     memory, workers, _ = sizes
     metric, velocities = metric_of(stack), velocities_of(stack, motion, wcs)
     if velocities.fastest * metric.spread_h > 1e8:
@@ -167,7 +173,9 @@ def make_plan(stack: Stack, motion: Linear, wcs: str, detection: Detection, size
     lattice = choose_lattice(stack, metric, velocities, threshold, detection)
     _require_finishable(stack, lattice, workers + _CORES_PER_GPU * sizes.gpus)
     design = Design(metric, lattice, Bank(velocities, lattice.step, lattice.cell), threshold)
-    tasks, templates, tracks, task_bytes = _screen_tasks(stack, design, memory * (1 - _BYTES_PER_TASK), workers)
+    tasks, templates, tracks, task_bytes = _screen_tasks(
+        stack, design, memory * (1 - _BYTES_PER_TASK), pieces or workers
+    )
     halo = int(4 * stack.fwhm)
     shape = tiles.tile_shape(stack, halo, memory)
     tile_bytes = (shape[0] + 2 * halo) * (shape[1] + 2 * halo) * tiles.depth(stack) * tiles.BYTES_PER_VOXEL

@@ -5,6 +5,7 @@ its core and as much around it as such a track can reach, so a track that a patc
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,9 @@ from xstack.cube.stack import Stack
 from xstack.engine.plan import DEFAULT_FALSE_ALARM, velocities_of
 from xstack.engine.trials import false_tracks, metric_volume, threshold_for
 from xstack.motion.metric import metric_of
-from xstack.paths import remove
+from xstack.paths import Location
 from xstack.recipes.duplicates import Sightings, leaders
-from xstack.workspace import workspace
+from xstack.workspace import Arrays
 
 _SURROUNDINGS_FWHM = 8  # Stamps and vetting look this far from a track.
 _KEPT = ("state", "error", "snr", "flux", "flux_err", "n", "flags")  # The rest are as long as a patch's stack.
@@ -45,19 +46,17 @@ def _cores(stack: Stack, side: int, margin: int) -> list[Box]:
     return cores
 
 
-def _own_tracks(job: Job, core: Box, margin: int, name: str) -> NDArray:
+def _own_tracks(job: Job, core: Box, margin: int, scratch: Location) -> Arrays:
     """Search one patch. Tracks just outside its core are kept too, as the next patch may place them inside it."""
     whole, patch = job.stack, job.stack.within(core.grown(margin))
     if _volume(job, patch) == 0:
-        return np.empty(0, _TRACK)
-    with workspace(job.work.folder / name, {}, overwrite=False) as work, job.runner.recording(work):
-        found, _ = replace(job, stack=patch, scratch=job.scratch / f"{name}-images").tracks()
-    remove(job.scratch / f"{name}-images")
+        return {"tracks": np.empty(0, _TRACK)}
+    found, _ = replace(job, stack=patch, scratch=scratch).tracks()
     tracks, hours = found[list(_KEPT)].astype(_TRACK), (whole.epoch_mjd_utc - patch.epoch_mjd_utc) * 24
     tracks["state"][:, :2] += tracks["state"][:, 2:] * hours
     tracks["error"][:, :2] = np.hypot(tracks["error"][:, :2], tracks["error"][:, 2:] * hours)
     (y0, y1, x0, x1), (x, y) = core.grown(int(2 * whole.fwhm)), tracks["state"][:, :2].T
-    return tracks[(x >= x0) & (x < x1) & (y >= y0) & (y < y1)]
+    return {"tracks": tracks[(x >= x0) & (x < x1) & (y >= y0) & (y < y1)]}
 
 
 def _once_each(parts: list[NDArray], stack: Stack) -> NDArray:
@@ -88,14 +87,7 @@ def tracks_in_patches(side: int, job: Job) -> tuple[NDArray, dict[str, Any]]:
     job = replace(job, asked=replace(job.asked, detection=replace(detection, threshold=threshold, false_alarm=None)))
     fastest = velocities_of(stack, job.asked.motion, job.wcs).fastest + metric_of(stack).margin
     margin = int(fastest * (np.abs(stack.hours) + stack.exposure_h / 2).max() + _SURROUNDINGS_FWHM * stack.fwhm) + 1
-    parts = []
-    for number, core in enumerate(_cores(stack, side, margin)):
-        job.work.require_owner()
-        if (saved := job.work.finished.get(name := f"patch-{number}")) is None:
-            tasks = job.runner.tasks_run + job.runner.tasks_reused
-            saved = {"tracks": _own_tracks(job, core, margin, name)}
-            job.work.save({name: {**saved, "tasks": job.runner.tasks_run + job.runner.tasks_reused - tasks}})
-        job.runner.tasks_reused += int(saved.get("tasks", 0))
-        parts.append(saved["tracks"])
+    cores = enumerate(_cores(stack, side, margin))
+    parts = [job.part(f"patch-{k}", partial(_own_tracks, job, core, margin))["tracks"] for k, core in cores]
     summary = {"threshold": threshold, "false_tracks_expected": false_tracks(volume, threshold)}
     return _once_each(parts, stack), {**summary, "patches": len(parts), "patch_px": side, "margin_px": margin}

@@ -79,6 +79,28 @@ def candidates(table: Any, folder: str) -> str:
     return "\n".join(lines)
 
 
+def completeness(grid: Any, folder: str) -> str:
+    about = grid.attrs
+    fits = [row for row in about["curves"] if row["form"] == "logistic"]
+    rate, half = f"rate ({about['rate_unit']})", "m50" if about["axis"] == "mag" else "flux50"
+    formats = {rate: "", "n": "d", "plateau": ".3f", "plateau_err": ".3f"}
+    formats |= {half: ".3f" if half == "m50" else ".4g", f"{half}_err": ".2g", "width": ".3f", "width_err": ".3f"}
+    rows = [
+        {**row, rate: "all" if row["all_rates"] else "{rate_low:.4g} to {rate_high:.4g}".format(**row)} for row in fits
+    ]
+    lost = ", ".join(f"{count} at {stage}" for stage, count in about["lost_at"].items())
+    lines = [_columns(rows, formats), *([f"No fit: {fits[-1]['note']}."] if fits[-1]["note"] else [])]
+    lines.append(
+        f"Recovered {int(grid.n_recovered.sum())} of {int(grid.n_injected.sum())} fakes above S/N "
+        f"{about['threshold']:.2f}, in {about['passes']} {'pass' if about['passes'] == 1 else 'passes'}."
+        + (f" Lost {lost}." if lost else "")
+    )
+    folder = folder.rstrip("/")
+    return "\n".join(
+        [*lines, *about["notes"], f"Grid:    {folder}/completeness.zarr", f"Picture: {folder}/completeness.png"]
+    )
+
+
 def fields(table: Any) -> str:
     rows = [{"field": name, **status} for name, status in table.meta["fields"].items()]
     formats = {"field": "", "state": "", "accepted": "d", "flagged": "d", "duplicates": "d", "threshold": ".2f"}

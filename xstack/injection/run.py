@@ -1,0 +1,167 @@
+"""A completeness run: draw or read the fakes, search, count, fit and write."""
+
+from collections import Counter
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from astropy.table import QTable, Table
+from dask.base import tokenize
+from numpy.typing import NDArray
+
+from xstack.api import Job, Search, Source, open_job, provenance
+from xstack.cube.astrometry import Sky
+from xstack.cube.inputs import fingerprint
+from xstack.errors import InputError
+from xstack.injection import grid as grids
+from xstack.injection.curves import fit_curves
+from xstack.injection.field import Field
+from xstack.injection.files import RESULTS, Results, survey_files, write_results
+from xstack.injection.passes import Trial, run_passes
+from xstack.injection.photons import variance_per_count
+from xstack.injection.planted import read_planted
+from xstack.injection.proposal import FAKE, Brightness, Proposal, around_the_limit, asked_brightness
+from xstack.injection.table import make_table
+from xstack.motion.linear import Linear, Sector
+from xstack.paths import Name, is_file, locate
+from xstack.settings import Detection, Injection, Reading, Resources, split_options
+from xstack.stages import measure_noise
+
+_AFTER_SUBTRACTION = (
+    "The fakes were added to difference images, so the grid leaves out whatever the subtraction upstream lost. "
+    "To include that, insert fakes before it and give their table with --planted."
+)
+_NO_GAIN = "The gain of {} exposures is unknown, so the fakes have no photon noise there. Give it with --gain."
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A completeness run as it was asked for."""
+
+    search: Search
+    injection: Injection
+
+    @classmethod
+    def of(cls, source: Source, motion: Linear, options: dict[str, Any]) -> "Measurement":
+        injection, *_ = split_options(options, Injection, Reading, Detection, Resources)
+        if not (
+            injection.planted is None or isinstance(injection.planted, Table) or is_file(locate(injection.planted))
+        ):
+            raise InputError(f"{injection.planted}: no such file. --planted takes a table of fakes.")
+        own = {option.name for option in fields(Injection)}
+        return cls(Search.of(source, motion, {k: v for k, v in options.items() if k not in own}), injection)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        own = {name: list(value) if isinstance(value, tuple) else value for name, value in vars(self.injection).items()}
+        if (planted := own["planted"]) is not None:
+            own["planted"] = "a table" if isinstance(planted, Table) else str(planted)
+        return {**self.search.settings, **own}
+
+    def signature(self) -> dict[str, Any]:
+        """What decides the result."""
+        if (planted := self.injection.planted) is not None:
+            planted = tokenize(planted if isinstance(planted, Table) else fingerprint([locate(planted)]))
+        return {**self.search.signature(), **self.settings, "planted": planted}
+
+
+def _planted_fakes(job: Job, source: Any) -> tuple[NDArray, NDArray]:
+    stack = job.stack
+    span_h = float(np.ptp(stack.hours))
+    rows = read_planted(
+        source, epoch_mjd_utc=stack.epoch_mjd_utc, span_h=span_h, wcs=job.wcs, zero_point=job.zero_point
+    )
+    fakes = np.zeros(len(rows["flux"]), FAKE)
+    fakes["state"] = np.column_stack([rows[name] for name in ("x", "y", "vx", "vy")]) - [*stack.origin, 0, 0]
+    fakes["flux"], fakes["period"] = rows["flux"], np.inf
+    return fakes, rows["name"]
+
+
+def _axes(table: QTable, brightness: Brightness, sector: Sector, field: Field) -> tuple[list[grids.Axis], NDArray]:
+    """The grid's axes, and each fake's value on them."""
+    start, width = np.degrees([sector.start, sector.width])
+    axes = [
+        grids.brightness_axis(brightness),
+        grids.even_axis("rate", "arcsec/h" if sector.in_arcsec else "pix/h", sector.low, sector.high, grids.RATES),
+        grids.even_axis("angle", "deg", start, start + width, grids.DIRECTIONS),
+        *(grids.even_axis(f"field_{name}", "", 0, 1, grids.PLACES) for name in "yx"),
+    ]
+    xy = np.column_stack([table["x"].value, table["y"].value]) - field.stack.origin
+    across, down = ((xy - field.corner) / field.size).T
+    across[~field.holds(xy) & (across >= 0) & (across <= 1)] = -1  # A gap in the box is beyond the field too.
+    angle = (table["angle"].value - start + 180 - width / 2) % 360 + start - 180 + width / 2
+    return axes, np.array([table[brightness.axis], table["rate"].value, angle, down, across])
+
+
+def _field_summary(field: Field, wcs: str) -> dict[str, Any]:
+    corner = field.corner + field.stack.origin
+    middle = (corner + field.size / 2)[None]
+    return {
+        "field_box": dict(zip("xy", np.column_stack([corner, corner + field.size]).tolist(), strict=True)),
+        "area_px": field.area,
+        "area_deg2": float(field.area * abs(np.linalg.det(Sky(wcs).jacobian(middle)[0])) / 3600**2) if wcs else None,
+    }
+
+
+def _plain_rows(table: QTable) -> list[dict[str, Any]]:
+    """As JSON can hold them."""
+    rows = (zip(table.colnames, row, strict=True) for row in table.as_array().tolist())
+    return [{name: value if value == value else None for name, value in row} for row in rows]
+
+
+def measure(job: Job, asked: Measurement) -> Results:
+    injection, stack, zero_point = asked.injection, job.stack, job.zero_point
+    brightness, field = asked_brightness(injection, zero_point), Field(stack)
+    notes, described, names, variance = [], None, None, None
+    if injection.planted is not None:
+        fakes, names = _planted_fakes(job, injection.planted)
+        brightness = brightness or Brightness.covering(fakes["flux"].min(), fakes["flux"].max(), zero_point)
+    with job.unchanged_cube():
+        plan = job.plan(pieces=1)
+        trial = Trial(measure_noise(stack, job.runner), plan, None, job.runner.resources)
+        brightness = brightness or around_the_limit(trial.model, plan.design, zero_point)
+        if injection.planted is None:
+            proposal = Proposal(injection, brightness, field, plan.design)
+            fakes, described = proposal.draw(trial.model), proposal.describe()
+            variance = variance_per_count(job.cube, stack, injection.gain)
+            notes += [_AFTER_SUBTRACTION] * stack.differenced
+            notes += [] if variance.all() else [_NO_GAIN.format((variance == 0).sum())]
+        fates = run_passes(job, replace(trial, variance_per_count=variance), fakes)
+    sector = plan.design.bank.velocities.sector
+    table = make_table(fakes, fates, trial.model, sector, zero_point)
+    axes, values = _axes(table, brightness, sector, field)
+    table["counted"][:] = np.all([axis.holds(row) for axis, row in zip(axes, values, strict=True)], axis=0)
+    if names is not None:
+        table["id"] = table["id"].copy(data=names)
+    grid = grids.make_grid(axes, values, np.asarray(table["recovered"]), job.runner)
+    table.meta.update(provenance(job, plan.summary), settings=asked.settings, proposal=described, notes=notes)
+    table.meta.update(_field_summary(field, job.wcs), axis=brightness.axis, passes=int(fakes["pass"][-1]) + 1)
+    table.meta.update(rate_unit=axes[1].unit, rate_edges=axes[1].edges.tolist(), mjd_utc=stack.epoch_mjd_utc)
+    curves = fit_curves(table)
+    try:
+        survey = survey_files(table, curves, field, sector, injection.band)
+    except InputError as error:
+        survey = {}
+        notes.append(f"No OSSOS files were made. {error}")
+    lost = dict(Counter(table["lost_at"][~table["recovered"]].tolist()).most_common())
+    grid.attrs.update(table.meta, lost_at=lost, curves=_plain_rows(curves))
+    return Results(grid, table, curves, survey)
+
+
+def completeness(
+    source: Source, motion: Linear, *, output: Name | None = None, overwrite: bool = False, **options: Any
+) -> xr.Dataset:
+    """Add fakes to a view of the exposures, search as `search` does, and return the share recovered, as a grid.
+
+    With an `output` folder or URL the grid, the fakes, the fits and a figure are written there, and an interrupted
+    run resumes. `options` are those of `Injection`, such as `mag=(22, 26)`, and those of `search`.
+    """
+    asked = Measurement.of(source, motion, options)
+    with open_job(
+        asked.search, output, asked.signature() if output else {}, overwrite=overwrite, results=RESULTS
+    ) as job:
+        results = measure(job, asked)
+        if output:
+            write_results(results, job.work)
+    return results.grid
