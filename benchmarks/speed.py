@@ -1,6 +1,6 @@
 """`make bench`: speed beside the direct sum, sensitivity beside the reference search, and peak memory.
 
-Needs 15 GB free in the temporary folder. `python -m benchmarks.speed wide night sensitivity memory` runs parts.
+Needs 15 GB free in the temporary folder. `python -m benchmarks.speed wide night fakes sensitivity memory` runs parts.
 """
 
 import os
@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from dask.system import CPU_COUNT
@@ -59,6 +60,27 @@ def night(folder):
     return _compare(NIGHT, NIGHT.night.write(folder / "frames", NIGHT.movers()), folder, 4)
 
 
+def fakes(folder):
+    """2,000 fakes on `night` beside one search of it, from the files and from the cube."""
+    _warm_up(NIGHT, folder)
+    xstack.completeness(folder / "warm", NIGHT.motion, fakes=10)
+    frames, ratios = NIGHT.night.write(folder / "frames", NIGHT.movers()), []
+    for name, source in (("files", frames), ("cube", xstack.ingest(frames, folder / "cube"))):
+        seconds = []
+        for function in (xstack.search, partial(xstack.completeness, fakes=2000)) * 3:
+            os.sync()
+            start = time.perf_counter()
+            function(source, NIGHT.motion, threshold=THRESHOLD, output=folder / "run", progress=False)
+            seconds.append(time.perf_counter() - start)
+            shutil.rmtree(folder / "run")
+        search, measure = np.median(np.reshape(seconds, (-1, 2)), axis=0)
+        ratios.append(measure / search)
+        print(
+            f"night, from the {name}: {measure:.1f} s for 2,000 fakes, {ratios[-1]:.2f} times a search's {search:.1f} s."
+        )
+    return max(ratios) <= 3
+
+
 def _apart(night, movers):
     """Whether each mover stays two FWHM from all others. The reference search credits a blend to both."""
     paths = np.array([m.x + 1j * m.y + (m.vx + 1j * m.vy) * night.hours for m in movers])
@@ -103,4 +125,4 @@ def memory(folder):
 
 
 if __name__ == "__main__":
-    run_parts(wide, night, sensitivity, memory)
+    run_parts(wide, night, fakes, sensitivity, memory)

@@ -75,7 +75,8 @@ def test_follow_up_on_the_gpu_keeps_the_seeds_that_climb(cuda, awkward, monkeypa
     def compare(values, layout, night, seeds, keep):
         kept = follow.promising(values, layout, night, seeds, keep)
         cutouts, curve = follow.Cutouts(values.get(), layout), np.empty((2, len(layout)))
-        seeds = seeds[follow._scores(cutouts, night, seeds) >= seeds[:, 4]]
+        a, b = follow.nearest_pairs(cutouts, night, seeds)
+        seeds = seeds[a / np.sqrt(b) >= seeds[:, 4]]
         peaks = np.array([follow._climb(cutouts, night, seed[:4].copy(), keep, curve) for seed in seeds])
         assert set(map(tuple, seeds[peaks >= keep])) <= set(map(tuple, kept))
         counts.append((len(seeds), (peaks >= keep).sum(), len(kept)))

@@ -12,7 +12,8 @@ from xstack.candidates.follow import Night, follow, night_of, promising, track_d
 from xstack.candidates.peel import CLEAR, peel
 from xstack.candidates.refine import refine, refined_dtype
 from xstack.candidates.vet import Flag, outliers, vet_curve
-from xstack.cube.boxes import Box
+from xstack.cube.boxes import Box, even_size
+from xstack.cube.schema import LARGEST_CHUNK
 from xstack.cube.stack import Stack
 from xstack.devices import Place, in_pieces
 from xstack.engine.cutouts import Cutouts, cutout_boxes, read_cutouts
@@ -112,14 +113,19 @@ def _gather(results: list[Arrays], dtype: np.dtype) -> NDArray:
     return np.concatenate([np.empty(0, dtype), *(result["tracks"] for result in results)])
 
 
-def _refine_tasks(tracks: NDArray, crossings: NDArray, workers: int) -> list[RefineTask]:
-    order = np.lexsort((tracks["state"][:, 0], tracks["state"][:, 1] // 512))  # Neighbours share chunk files.
-    count = min(-(-len(order) // (_TRACKS_PER_TASK * workers)) * workers, len(order))
+def batches(stack: Stack, states: NDArray, count: int) -> list[NDArray]:
+    """The indices of tracks in `count` batches, each within few rows of few of the cube's chunks."""
+    columns = states[:, 0] // even_size(stack.shape[1], LARGEST_CHUNK)
+    return np.array_split(np.lexsort((states[:, 1], columns)), count) if count else []
+
+
+def _refine_tasks(stack: Stack, tracks: NDArray, crossings: NDArray, workers: int) -> list[RefineTask]:
+    count = min(-(-len(tracks) // (_TRACKS_PER_TASK * workers)) * workers, len(tracks))
     return [
         RefineTask(
             xxhash.xxh3_128_hexdigest(tracks[part].tobytes() + crossings[part].tobytes()), tracks[part], crossings[part]
         )
-        for part in (np.array_split(order, count) if count else [])
+        for part in batches(stack, tracks["state"], count)
     ]
 
 
@@ -131,7 +137,7 @@ def _refine_all(tracks: NDArray, context: Context, runner: Runner, threads: int)
     stack, threshold = context.images.model.stack, context.design.threshold
 
     def refined(chosen: NDArray, crossings: NDArray) -> NDArray:
-        tasks = _refine_tasks(chosen, crossings, threads)
+        tasks = _refine_tasks(stack, chosen, crossings, threads)
         return _gather(runner.map("Refining", _refine_task, context, tasks), refined_dtype(len(stack)))
 
     sound = [not vet_curve(a, b, outliers(a, b), stack.least_exposures) for a, b in tracks["curve"]]

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xstack.candidates.peel import positions
+from xstack.candidates.projection import sky_under, taken_by_sky
 from xstack.candidates.stamps import Geometry, Stamps
 from xstack.cube.psf import resized
 from xstack.cube.resample import SLOPES, TAPS, interpolate, split_position
-from xstack.likelihood.static import term_variances
 from xstack.likelihood.window import NoiseModel
 from xstack.simd import kernel
 
@@ -82,42 +82,6 @@ def _products(basis: NDArray, data: NDArray, weight: NDArray) -> NDArray:
     return out
 
 
-@kernel
-def _taken_by_sky(
-    basis: NDArray, mover: NDArray, weight: NDArray, design: NDArray, hours: NDArray, pixel: NDArray, variance: NDArray
-) -> NDArray:
-    """The products of the five derivatives, and the mover, that the static sky's terms account for.
-
-    `variance` is that of each term (columns) in each sky pixel (rows): 0 where the term is not fitted.
-    """
-    sums = np.zeros((variance.shape[1], len(variance), 6))
-    whole = np.zeros(len(variance))
-    for i in range(len(weight)):
-        for p in range(weight.shape[1] if design[i, 0] else 0):
-            into = np.uintp(pixel[i, p])
-            whole[into] += weight[i, p] * basis[0, i, p] ** 2
-            for k in range(variance.shape[1]):
-                if variance[into, k] == 0:
-                    break
-                w = weight[i, p] * design[i, k]
-                sums[k, into, 0] += w * basis[0, i, p]
-                sums[k, into, 5] += w * mover[i, p]
-                for axis in range(1, 3):
-                    sums[k, into, axis] += w * basis[axis, i, p]
-                    sums[k, into, axis + 2] += w * basis[axis, i, p] * hours[i]
-    out = np.zeros((6, 6))
-    for p in range(len(variance)):
-        taken = 1e-30
-        for k in range(variance.shape[1]):
-            taken += variance[p, k] * sums[k, p, 0] ** 2
-        limit = min(1.0, whole[p] / taken)  # The terms overlap a little, so their shares can add to over 1.
-        for k in range(variance.shape[1]):
-            for row in range(6 if variance[p, k] else 0):
-                for column in range(6):
-                    out[row, column] += limit * variance[p, k] * sums[k, p, row] * sums[k, p, column]
-    return out
-
-
 def offsets_in(corners: NDArray, state: NDArray, hours: NDArray) -> NDArray:
     """A track's (x, y) on each stamp."""
     return positions(state, hours) - corners[:, ::-1]
@@ -151,15 +115,7 @@ class TrackFit:
         self._model, self._geometry, self._stamps, self._psf = model, geometry, stamps, psf
         self._mover, self._hours = mover, model.stack.hours
         if stamps.inverse_precision is not None:
-            self._pixel = _sky_pixels(stamps.corners, geometry.shape)
-            # Two patches may disagree on a pixel. The smaller variance cannot take more than there is.
-            sky = np.full((2, self._pixel.max() + 1), np.inf)
-            for values, out in zip((stamps.inverse_precision, stamps.starlight), sky, strict=True):
-                np.minimum.at(
-                    out, self._pixel.ravel(), np.where(stamps.weight > 0, values, np.inf).ravel().astype(float)
-                )
-            sky[np.isinf(sky)] = 0
-            self._variance = term_variances(model.design, *sky)
+            self._sky = sky_under(stamps, model.design)
 
     def within_stamps(self, state: NDArray, reach: float) -> bool:
         middle = np.array(self._geometry.shape[::-1]) // 2
@@ -169,15 +125,17 @@ class TrackFit:
         """The best flux at `state`, from the `used` exposures, and a Gauss-Newton step."""
         stamps, hours, count = self._stamps, self._hours, len(self._hours)
         where = offsets_in(stamps.corners, state, hours)
-        basis = render(self._psf, where, self._geometry.shape, 3).reshape(3, count, -1)
-        weight = stamps.weight.reshape(count, -1)
-        products = _products(basis, stamps.data.reshape(count, -1), weight)
+        images = render(self._psf, where, self._geometry.shape, 3)
+        products = _products(
+            images.reshape(3, count, -1), stamps.data.reshape(count, -1), stamps.weight.reshape(count, -1)
+        )
         order, factor = [0, 1, 2, 1, 2], np.column_stack([used, used, used, used * hours, used * hours])
         information = np.einsum("ijk,ij,ik->jk", products[:, order][:, :, order], factor, factor)
         score = (products[:, order, 3] * factor).sum(axis=0)
         if stamps.inverse_precision is not None:
-            mover, design = self._mover.reshape(count, -1), self._model.design * used[:, None]
-            taken = _taken_by_sky(basis, mover, weight, design, hours, self._pixel, self._variance)
+            taken = taken_by_sky(
+                self._sky, images, self._mover, stamps.weight, self._model.design * used[:, None], hours
+            )
             information, score = information - taken[:5, :5], score - taken[5, :5]
         # A track that the template swallows whole has nothing left but rounding error.
         information[0, 0] = max(information[0, 0], 0.02 * products[used, 0, 0].sum(), 1e-30)
@@ -199,11 +157,3 @@ class TrackFit:
             elif (damping := damping / 2) < 0.05:
                 break
         return best
-
-
-def _sky_pixels(corners: NDArray, shape: tuple[int, int]) -> NDArray:
-    """Number the sky pixels under the stamps of a straight track, with few numbers to spare."""
-    along = int(np.ptp(corners, axis=0).argmax())
-    grid = corners.T[:, :, None, None] + np.indices(shape)[:, None]
-    band = 2 * max(shape) + 4  # No column of the track is taller, so rows may wrap around.
-    return ((grid[along] - grid[along].min()) * band + grid[1 - along] % band).reshape(len(corners), -1)

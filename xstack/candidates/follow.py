@@ -48,7 +48,7 @@ def _cubic(part: float) -> tuple:
 
 
 @kernel
-def nearest_pair(cutouts: Cutouts, night: Night, track: NDArray, dx: float, dy: float) -> tuple[float, float]:
+def _nearest_pair(cutouts: Cutouts, night: Night, track: NDArray, dx: float, dy: float) -> tuple[float, float]:
     """The signed pair (A, B) of a track moved by (dx, dy), from the nearest pixels."""
     values, layout = cutouts
     a = b = 0.0
@@ -147,7 +147,7 @@ def _extent(cutouts: Cutouts, night: Night, track: NDArray) -> float:
     while radius < _WIDEST_IN_SIGMA * night.sigma:
         a = b = 0.0
         for k in range(8):
-            ring = nearest_pair(cutouts, night, track, radius * np.cos(k * np.pi / 4), radius * np.sin(k * np.pi / 4))
+            ring = _nearest_pair(cutouts, night, track, radius * np.cos(k * np.pi / 4), radius * np.sin(k * np.pi / 4))
             a, b = a + ring[0] / 8, b + ring[1] / 8
         if a < 2 * np.sqrt(b):
             break
@@ -180,7 +180,7 @@ def _next_track(
     for index in range(start, len(seeds)):
         for k in range(4):
             track[k] = seeds[index, k]
-        a, b = nearest_pair(cutouts, night, track, 0.0, 0.0)
+        a, b = _nearest_pair(cutouts, night, track, 0.0, 0.0)
         if a < seeds[index, 4] * np.sqrt(b) or _climb(cutouts, night, track, keep, curve) < keep:
             continue
         snr, _ = _measure(cutouts, night, track, curve, np.empty(4))
@@ -191,12 +191,11 @@ def _next_track(
 
 
 @kernel
-def _scores(cutouts: Cutouts, night: Night, seeds: NDArray) -> NDArray:
-    scores = np.empty(len(seeds))
-    for index in range(len(seeds)):
-        a, b = nearest_pair(cutouts, night, seeds[index], 0.0, 0.0)
-        scores[index] = a / np.sqrt(b)
-    return scores
+def nearest_pairs(cutouts: Cutouts, night: Night, tracks: NDArray) -> NDArray:
+    pairs = np.empty((2, len(tracks)))
+    for index in range(len(tracks)):
+        pairs[0, index], pairs[1, index] = _nearest_pair(cutouts, night, tracks[index], 0.0, 0.0)
+    return pairs
 
 
 @twin
@@ -223,7 +222,8 @@ def follow(cutouts: Cutouts, night: Night, seeds: NDArray, keep: float) -> NDArr
     The strongest go first, and each track is erased from `cutouts`: otherwise one bright mover would become
     every track that crosses it.
     """
-    rows, start, scores = [], 0, _scores(cutouts, night, seeds)
+    a, b = nearest_pairs(cutouts, night, seeds)
+    rows, start, scores = [], 0, a / np.sqrt(b)
     order = np.argsort(-scores, kind="stable")
     seeds = seeds[order[scores[order] >= seeds[order, 4]]]
     while start < len(seeds):

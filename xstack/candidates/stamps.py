@@ -12,6 +12,8 @@ from xstack.likelihood.packed import PackedImages
 from xstack.likelihood.window import filter_window, remove_static
 from xstack.simd import kernel
 
+_TRUSTED = 0.95
+
 
 @dataclass(frozen=True)
 class Stamps:
@@ -82,7 +84,52 @@ def _add_stamps(image: NDArray, offsets: NDArray, stamps: NDArray, scale: NDArra
         top, left = offsets[i, 0], offsets[i, 1]
         for y in range(max(-top, 0), min(stamps.shape[1], image.shape[1] - top)):
             for x in range(max(-left, 0), min(stamps.shape[2], image.shape[2] - left)):
-                image[i, top + y, left + x] += scale[i] * stamps[i, y, x]
+                image[i, np.uintp(top + y), np.uintp(left + x)] += scale[i] * stamps[i, np.uintp(y), np.uintp(x)]
+
+
+@kernel
+def _cut(patch: NDArray, members: NDArray, offsets: NDArray, out: NDArray) -> None:
+    """Copy the stamps of some exposures from a patch, which has a layer for every exposure or one for all."""
+    for i in members:
+        layer = min(i, len(patch) - 1)
+        for y in range(out.shape[1]):
+            for x in range(out.shape[2]):
+                out[i, y, x] = patch[layer, np.uintp(offsets[i, 0] + y), np.uintp(offsets[i, 1] + x)]
+
+
+@kernel
+def _weigh(cut: NDArray, mover: NDArray, gain: NDArray) -> NDArray:
+    """Put data and weights in units of the noise, and allow for trust. Returns sums for each exposure.
+
+    They are the mover's information before and after that, its own light, starlight and trust where that
+    information is, and the pixels that have no data.
+    """
+    sums, zero, per_step = np.empty((6, len(mover))), np.float32(0), np.float32(1 / WEIGHT_STEPS)
+    for i in range(len(mover)):
+        data, weight, raw, trust, starlight, inverse = cut[0, i], cut[1, i], cut[2, i], cut[3, i], cut[4, i], cut[5, i]
+        before = after = own = stars = trusted = blank = zero
+        for p in range(mover.shape[1]):
+            valid, square = (weight[p] > 0) & (abs(data[p]) < np.inf), trust[p] * trust[p]
+            data[p], weight[p] = data[p] * gain[i] if valid else zero, weight[p] * square * per_step if valid else zero
+            inverse[p] /= max(square, np.float32(1e-12))
+        for p in range(mover.shape[1]):
+            light = mover[i, p]
+            share = light * light * weight[p]
+            before, after, blank = (
+                before + light * light * raw[p] * per_step,
+                after + share,
+                blank + np.float32(raw[p] == 0),
+            )
+            own, stars, trusted = own + share * light, stars + share * starlight[p], trusted + share * trust[p]
+        sums[0, i], sums[1, i], sums[2, i], sums[3, i], sums[4, i], sums[5, i] = (
+            before,
+            after,
+            own,
+            stars,
+            trusted,
+            blank,
+        )
+    return sums
 
 
 class TrackPixels:
@@ -91,55 +138,48 @@ class TrackPixels:
     def __init__(self, images: PackedImages, geometry: Geometry, layout: Layout, image: NDArray, weight: NDArray):
         self.images, self.geometry, self.layout = images, geometry, layout
         self._image, self._weight = image, weight
+        self._trust = images.trust.read(np.zeros(len(layout.corners), int), layout.corners[None], geometry.shape)[0]
 
     def stamps(self, mover: NDArray) -> Stamps:
         """Cut the stamps. `mover` is the light to keep out of the static sky, on the same stamps."""
         model, corners, shape = self.images.model, self.layout.corners, self.geometry.shape
+        cut = np.zeros((6, *mover.shape), np.float32)
+        data, weight, raw, trust, starlight, inverse = cut
+        trust[:] = self._trust
         if model.stack.differenced:
-            data, weight = self._image[0], self._weight[0]
-            raw, starlight, inverse = weight, np.zeros((1, 1, 1), np.float32), None
-            trust = self.images.trust.read(np.zeros(len(corners), int), corners[None], shape)[0]
+            data[:], weight[:], raw[:] = self._image[0], self._weight[0], self._weight[0]
         else:
-            data, weight, raw, trust, starlight, inverse = self._without_static(mover)
-        valid = (weight > 0) & np.isfinite(data)
-        weight = np.where(valid, weight * trust**2 / np.float32(WEIGHT_STEPS), 0)
+            self._without_static(mover, cut)
+        before, after, *means, blank = _weigh(cut.reshape(6, len(mover), -1), mover.reshape(len(mover), -1), model.gain)
         # Each exposure is judged where its information is.
-        share = np.where(valid, mover, 0) ** 2 * weight
-        remaining = share.sum(axis=(1, 2)) / ((mover**2 * raw).sum(axis=(1, 2)) / WEIGHT_STEPS + 1e-30)
-        share /= share.sum(axis=(1, 2), keepdims=True) + 1e-30
-        own, stars, trusted = ((share * values).sum(axis=(1, 2)) for values in (mover, starlight, trust))
+        remaining, (own, stars, trusted) = after / (before + 1e-30), means / (after + 1e-30)
         # A very bright mover leaves a little of itself in the template, and that is not a star.
         starry = (stars * model.response > np.maximum(1.5, 0.2 * own)) | (trusted < np.minimum(0.85, 20 / (own + 1e-9)))
         starry |= (remaining > 0) & (remaining < 0.1 * remaining.max())
         return Stamps(
             corners=corners,
-            data=np.where(valid, data, 0) * model.gain[:, None, None],
+            data=data,
             weight=weight,
-            inverse_precision=None if inverse is None else inverse / np.maximum(trust, 1e-6) ** 2,
+            inverse_precision=None if model.stack.differenced else inverse,
             starlight=starlight,
             starry=starry,
             remaining=remaining,
-            clipped=(raw == 0).mean(axis=(1, 2)) > 0.25,
+            clipped=blank > 0.25 * np.prod(shape),
         )
 
-    def _without_static(self, mover: NDArray) -> NDArray:
-        model, layout, shape = self.images.model, self.layout, self.geometry.shape
+    def _without_static(self, mover: NDArray, cut: NDArray) -> None:
+        model, layout, (data, lowered, raw, trust, starlight, inverse) = self.images.model, self.layout, cut
         everything, sigma = np.arange(len(mover)), model.sigma.astype(np.float32)
-        out = np.zeros((6, *mover.shape), np.float32)
         for k, window in enumerate(layout.windows[:, 0]):
-            members = np.flatnonzero(layout.patch == k)
-            offsets = layout.corners[members] - window
-            y, x = (
-                offsets[:, 0, None, None] + np.arange(shape[0])[:, None],
-                offsets[:, 1, None, None] + np.arange(shape[1]),
-            )
-            cut = (members[:, None, None], y, x)
+            members, offsets = np.flatnonzero(layout.patch == k), layout.corners - window
             image, weight = self._image[k].copy(), self._weight[k].copy()
-            out[2, members] = weight[cut]
-            _add_stamps(image, layout.corners - window, mover, -sigma)
+            _cut(weight, members, offsets, raw)
+            _add_stamps(image, offsets, mover, -sigma)
             sky = remove_static(model, everything, image, weight)
-            _add_stamps(image, layout.corners - window, mover, sigma)
-            out[0, members], out[1, members] = image[cut], weight[cut]
-            trust = filter_window(model, everything, image, weight, sky).trust
-            out[3:, members] = np.array([trust, sky.starlight, sky.inverse_precision])[:, y, x]
-        return out
+            _add_stamps(image, offsets, mover, sigma)
+            _cut(image, members, offsets, data)
+            _cut(weight, members, offsets, lowered)
+            _cut(sky.starlight[None], members, offsets, starlight)
+            _cut(sky.inverse_precision[None], members, offsets, inverse)
+            if trust[members].min() < _TRUSTED:  # The mover's own trough in the template may have lowered it.
+                _cut(filter_window(model, everything, image, weight, sky).trust[None], members, offsets, trust)

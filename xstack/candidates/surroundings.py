@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from xstack.candidates.follow import Night, kept_at, nearest_pair
+from xstack.candidates.follow import Night, kept_at, nearest_pairs
 from xstack.candidates.peel import ARM_RADII, positions
 from xstack.engine.cutouts import Cutouts
 from xstack.likelihood.codes import SNR_OF_CODE
@@ -36,7 +36,7 @@ def peak_and_arm(images: PackedImages, night: Night, state: NDArray, used: NDArr
     offsets = np.concatenate([arms, -arms])
     [cutouts] = cutouts_along(images, state[None], np.abs(offsets).max())
     night = night._replace(response=night.response * used, snr_of_code=np.clip(SNR_OF_CODE, -clip, clip))
-    a, b = np.array([nearest_pair(cutouts, night, state, dx, dy) for dx, dy in [(0.0, 0.0), *offsets.reshape(-1, 2)]]).T
+    a, b = nearest_pairs(cutouts, night, state + np.pad(offsets.reshape(-1, 2), ((1, 0), (0, 2))))
     kept = kept_at(night, np.hypot(*state[2:]))
     arm_a, arm_b = (values[1:].reshape(offsets.shape[:2]) for values in (a, b))
     # Where a ridge runs off the data, the parallel tracks that are left speak for all.

@@ -4,14 +4,13 @@ from enum import IntFlag
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import ndimage
-from scipy.spatial import KDTree
 from scipy.special import ndtri
 
 from xstack.candidates.peel import positions
 from xstack.candidates.stamps import Stamps
 from xstack.cube.astrometry import polynomial_terms
 from xstack.cube.stack import Stack
+from xstack.simd import kernel
 
 
 class Flag(IntFlag):
@@ -53,24 +52,37 @@ def names(flags: int) -> str:
     return "|".join(str(flag.name).lower() for flag in Flag(int(flags)))
 
 
+@kernel
 def _median_flux(a: NDArray, b: NDArray) -> float:
-    seen = b > 0
-    return float(np.quantile(a[seen] / b[seen], 0.5, weights=b[seen], method="inverted_cdf")) if seen.any() else 0.0
+    """Weighted by information."""
+    rest = b.sum() / 2
+    for i in np.argsort(a / (b + 1e-300)):
+        rest -= b[i]
+        if b[i] > 0 and rest <= 0:
+            return a[i] / b[i]
+    return 0.0
 
 
+@kernel
 def outliers(a: NDArray, b: NDArray) -> NDArray:
     """Exposures, or short runs of them, far too bright to be this source: cosmic rays, trails, other movers."""
-    spoiled, width = np.zeros(len(a), bool), 1
+    count, spoiled, width = len(a), np.zeros(len(a), np.bool_), 1
     if np.count_nonzero(b) < 3:
         return spoiled
-    flux = max(_median_flux(a, b), 0)
-    while width <= max(1, len(a) // 8):
-        run_a, run_b = (np.convolve(values * ~spoiled, np.ones(width), "valid") for values in (a, b))
-        too_bright = run_a > _FLARE * flux * run_b + (4 if width == 1 else 3) * np.sqrt(run_b)
-        spoiled |= np.convolve(too_bright, np.ones(width)) > 0
+    flux, sum_a, sum_b = max(_median_flux(a, b), 0.0), np.zeros(count + 1), np.zeros(count + 1)
+    while width <= max(1, count // 8):
+        for i in range(count):
+            sum_a[i + 1], sum_b[i + 1] = sum_a[i] + a[i] * (not spoiled[i]), sum_b[i] + b[i] * (not spoiled[i])
+        for i in range(count - width + 1):
+            run_a, run_b = sum_a[i + width] - sum_a[i], sum_b[i + width] - sum_b[i]
+            if run_b > 0 and run_a > _FLARE * flux * run_b + (4 if width == 1 else 3) * np.sqrt(run_b):
+                spoiled[i : i + width] = True
         width *= 2
     # A crossing mover brightens and fades: its flanks go with its peak.
-    return ndimage.binary_propagation(spoiled, mask=spoiled | (a > 1.5 * flux * b + 2 * np.sqrt(b)))
+    for step in (1, -1):
+        for i in range(1, count) if step == 1 else range(count - 2, -1, -1):
+            spoiled[i] |= spoiled[i - step] and a[i] > 1.5 * flux * b[i] + 2 * np.sqrt(b[i])
+    return spoiled
 
 
 def _lacks(a: NDArray, b: NDArray, part_a: NDArray, part_b: NDArray, ratio: float) -> bool:
@@ -124,12 +136,24 @@ def _needs(a: NDArray, b: NDArray, suspect: NDArray, least_rest: float) -> bool:
     return rest_b < least_rest * b.sum() or _lacks(a, b, a[~suspect].sum(), rest_b, _REST_RATIO)
 
 
+@kernel
+def _best_place(a: NDArray, b: NDArray, xy: NDArray, radius: float) -> NDArray:
+    """The exposures within `radius` of the one place among `xy` where they give the most S/N."""
+    best, most, near = np.zeros(len(a), np.bool_), -np.inf, np.empty(len(a), np.bool_)
+    for k in np.flatnonzero(b > 0)[:: max(1, len(b) // 100)]:
+        sum_a = sum_b = 0.0
+        for i in range(len(a)):
+            near[i] = (xy[i, 0] - xy[k, 0]) ** 2 + (xy[i, 1] - xy[k, 1]) ** 2 <= radius**2
+            sum_a, sum_b = sum_a + a[i] * near[i], sum_b + b[i] * near[i]
+        if sum_a / np.sqrt(sum_b) > most:
+            best, most = near.copy(), sum_a / np.sqrt(sum_b)
+    return best
+
+
 def _stays_put(a: NDArray, b: NDArray, xy: NDArray, radius: float) -> bool:
-    """Whether the signal depends on the exposures that share the one best place among `xy`."""
-    sample = np.flatnonzero(b > 0)[:: max(1, len(b) // 100)]
-    groups = KDTree(xy).query_ball_point(xy[sample], radius)
-    best = max(groups, key=lambda group: a[group].sum() / np.sqrt(b[group].sum()))
-    return len(best) > 1 and _needs(a, b, np.isin(np.arange(len(a)), best), 0.1)
+    """Whether the signal depends on the exposures that share one place."""
+    place = _best_place(a, b, xy, radius)
+    return place.sum() > 1 and _needs(a, b, place, 0.1)
 
 
 def vet_place(stack: Stack, state: NDArray, curve: NDArray, stamps: Stamps, excess: float) -> Flag:

@@ -53,7 +53,7 @@ def build_parser() -> argparse.ArgumentParser:
             ("info", "show what was read, measured and assumed for each exposure"),
             ("search", "find moving sources"),
             ("completeness", "add fakes, search for them, and count what is missed"),
-            ("run", "take the fields of a recipe through ingest and search, into one table"),
+            ("run", "take the fields of a recipe through ingest, search and completeness"),
         )
     )
     for command in (ingest, info, search, completeness):

@@ -18,6 +18,7 @@ from xstack.cube.exposure import exposure_task
 from xstack.cube.header import Frame
 from xstack.cube.inputs import fingerprint
 from xstack.cube.psf import resized
+from xstack.cube.schema import LARGEST_CHUNK
 from xstack.cube.table import psf_files
 from xstack.errors import InputError
 from xstack.paths import Location, files_under, is_file, is_local, locate
@@ -27,7 +28,6 @@ from xstack.version import __version__
 from xstack.workspace import Arrays, workspace
 
 log = logging.getLogger("xstack")
-_LARGEST_CHUNK = 1024
 
 
 @contextmanager
@@ -140,7 +140,7 @@ def ingest_files(
         frames = survey.read_frames(files, reading, runner)
         layout = survey.lay_out(frames, reading, runner)
         height, width = layout.job.canvas.shape
-        chunks = even_size(height, _LARGEST_CHUNK), even_size(width, _LARGEST_CHUNK)
+        chunks = even_size(height, LARGEST_CHUNK), even_size(width, LARGEST_CHUNK)
         draft = work.folder / "cube"
         arrays = store.pixel_files(draft, chunks)
         layout = replace(layout, job=replace(layout.job, files=arrays))

@@ -10,6 +10,7 @@ from xstack.errors import InputError
 FORMAT_VERSION = 1
 # `weight` is stored in 16 bits, as this many steps per unit. xarray undoes the scaling on reading.
 WEIGHT_STEPS = 4096
+LARGEST_CHUNK = 1024  # pixels a side
 
 
 class Variable(NamedTuple):

@@ -15,7 +15,7 @@ from xstack.cube.stack import Stack
 from xstack.injection.field import on_detector
 from xstack.injection.proposal import snr_per_count
 from xstack.likelihood.codes import FULL_ROOT
-from xstack.stages import Context, Found, refine_tracks
+from xstack.stages import Context, Found, batches, refine_tracks
 from xstack.tasks import Runner
 from xstack.workspace import Arrays
 
@@ -94,14 +94,14 @@ def _why_unseen(found: Found, fakes: NDArray, seen: NDArray, runner: Runner) -> 
     stack, threshold, rows = model.stack, design.threshold, match(model.stack, states, seen, found.refined)
     alone = np.append(~(found.refined["crossing"]["shadow"] == COVERED).any(axis=1), False)
     known = np.where(alone[rows], np.append(found.refined["snr"], np.nan)[rows], np.nan)
-    order = np.lexsort((states[:, 0], states[:, 1] // 512))  # Neighbours share chunk files.
-    parts = np.array_split(order, -(-len(order) // _FAKES_PER_TASK))
+    parts = batches(stack, states, -(-len(states) // _FAKES_PER_TASK))
     tasks = [
         _Probe(xxhash.xxh3_128_hexdigest(states[k].tobytes() + known[k].tobytes()), states[k], known[k]) for k in parts
     ]
     results = runner.map("Tracing lost fakes", _probe, context, tasks)
     snr, weight, count = (
-        np.concatenate([each[name] for each in results])[order.argsort()] for name in ("snr", "weight", "count")
+        np.concatenate([each[name] for each in results])[np.concatenate(parts).argsort()]
+        for name in ("snr", "weight", "count")
     )
     ideal = fakes["flux"] * snr_per_count(model) * np.sqrt(design.metric.kept_at(np.hypot(*states[:, 2:].T)))
     coverage = seen @ stack.share

@@ -113,7 +113,8 @@ class Proposal:
                 f"Check --{self.brightness.axis} and the zero point, or leave the range out to have one chosen."
             )
         # The whole box is filled, to keep positions uniform. Those that fall outside the field are then dropped.
-        random, parts, passes = np.random.default_rng(asked.seed), [], 0
+        random, passes = np.random.default_rng(asked.seed), 0
+        parts: list[NDArray] = []
         while (missing := asked.fakes - sum(map(len, parts))) > 0:
             count = int(min((missing + 5 * np.sqrt(missing) + 5) * field.size.prod() / field.area, 2e6))
             unit, fakes = random.random((6, count)), np.zeros(count, FAKE)

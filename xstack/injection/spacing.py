@@ -98,5 +98,7 @@ def spread(
     ) / 2
     reach = speed * np.abs(ends_h).max() + room
     cells = np.clip(size // (2 * reach.max()), 1, 1024).astype(np.int64)
-    rules = _Rules(metric.hours, metric.share, *map(float, ends_h), metric.sigma, bool(metric.kept.min() < 1))
+    rules = _Rules(
+        metric.hours, metric.share, float(ends_h[0]), float(ends_h[1]), metric.sigma, bool(metric.kept.min() < 1)
+    )
     return _place(np.column_stack([velocity, snr, room, reach]), size, cells, rules, random)

@@ -22,12 +22,12 @@ class _Scene(NamedTuple):
     fakes: NDArray
     boxes: NDArray  # (fake, (y0, y1, x0, x1))
     tallest: float
+    step: float  # px along a trail
     hours: NDArray
     exposure_h: NDArray
     flux_scale: NDArray
     variance_per_count: NDArray
     psf: NDArray
-    step: float  # px along a trail
 
 
 @cache
@@ -132,5 +132,5 @@ def with_fakes(stack: Stack, fakes: NDArray, variance_per_count: NDArray) -> Sta
         np.array(a, order="C") for a in (stack.hours, stack.exposure_h, stack.flux_scale, variance_per_count, stack.psf)
     )
     tallest = float((boxes[:, 1] - boxes[:, 0]).max(initial=0))
-    scene = _Scene(fakes[order], boxes[order], tallest, *exposures, 0.1 * stack.fwhm)
+    scene = _Scene(fakes[order], boxes[order], tallest, 0.1 * stack.fwhm, *exposures)
     return replace(stack, image=_WithFakes(stack.image, stack.image.dtype, exposure_of_layer, scene))

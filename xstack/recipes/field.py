@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from typing import Any
 
 import xxhash
 from astropy.table import QTable
@@ -16,6 +17,10 @@ from xstack.recipes.recipe import Field, Recipe
 from xstack.tasks import Runner
 
 STATUS, _MARK = "status.ecsv", "made-by.txt"
+
+
+def digest_of(wanted: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(wanted, sort_keys=True).encode())
 
 
 def claim(folder: Location, recipe: Recipe, leftovers: tuple[str, ...], *, overwrite: bool) -> QTable | None:
@@ -43,7 +48,7 @@ def search_field(field: Field, recipe: Recipe, runner: Runner, *, overwrite: boo
     """The field's table, and whether an earlier run made it."""
     asked, folder = Search.of(field.inputs, field.motion, field.options), recipe.output / "fields" / field.name
     wanted = {**asked.signature(), "patch": field.patch}
-    digest = xxhash.xxh3_128_hexdigest(json.dumps(wanted, sort_keys=True).encode())
+    digest = digest_of(wanted)
     # A cube that the user gave as input is never written to.
     leftovers = ("unfinished", *(("cube.zarr", "cube.zarr.unfinished") if isinstance(asked.found, list) else ()))
     earlier = claim(folder, recipe, leftovers, overwrite=overwrite)

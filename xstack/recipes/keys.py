@@ -10,7 +10,7 @@ from typing import Any
 
 from xstack.errors import InputError
 from xstack.paths import Location
-from xstack.settings import Detection, Reading, Resources
+from xstack.settings import Detection, Injection, Reading, Resources, span
 
 Keys = dict[str, Callable[[Any], Any]]
 LEAST_PATCH = 32
@@ -84,7 +84,7 @@ def _patch(value: Any) -> int:
 def _setting(option: Field, value: Any) -> Any:
     if re.match("FILE|DIR", option.metadata["metavar"]):
         return _path(value)
-    return {bool: _switch, int: _whole, float: _number, str: _text}[option.metadata["type"]](value)
+    return {bool: _switch, int: _whole, float: _number, str: _text, span: _range}[option.metadata["type"]](value)
 
 
 def _keys_of(kind: type) -> Keys:
@@ -93,7 +93,11 @@ def _keys_of(kind: type) -> Keys:
 
 MOTION: Keys = {"rate": _range, "rate_unit": _rate_unit, "angle": _range}
 RESOURCES = _keys_of(Resources)
-STEPS: dict[str, Keys] = {"ingest": _keys_of(Reading), "search": {**MOTION, **_keys_of(Detection), "patch": _patch}}
+STEPS: dict[str, Keys] = {
+    "ingest": _keys_of(Reading),
+    "search": {**MOTION, **_keys_of(Detection), "patch": _patch},
+    "completeness": _keys_of(Injection),
+}
 SETTINGS: Keys = {name: read for keys in STEPS.values() for name, read in keys.items()}
 TOP: Keys = {"output": _path, "field": lambda tables: tables, **SETTINGS, **RESOURCES}
 FIELD: Keys = {"name": _text, "inputs": _paths, "each": _path, **SETTINGS}
@@ -135,6 +139,8 @@ def _entries(table: dict[str, Any], keys: Keys, steps: tuple[str, ...]) -> Itera
         if (name := key.strip().lower().replace("-", "_")) in steps:
             if not isinstance(value, dict):
                 raise InputError(f"{key!r} must be one table, written [{name}], or [field.{name}] for one field.")
+            if name == "completeness":  # Even an empty table asks for the step.
+                yield name, True
             # TOML puts every key below a header into that table, and `xstack search` takes them all too.
             yield from _entries(value, {name: keys[name] for name in keys if name in SETTINGS | RESOURCES}, ())
         elif name not in keys:

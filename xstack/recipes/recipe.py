@@ -13,13 +13,14 @@ import astropy.units as u
 from xstack.errors import InputError
 from xstack.motion.linear import Linear
 from xstack.paths import Location, Name, is_local, locate, resolve
-from xstack.recipes.keys import FIELD, RESOURCES, SETTINGS, TOP, FileName, blaming, read_keys
-from xstack.settings import Detection, Reading, Resources, split_options
+from xstack.recipes.keys import FIELD, RESOURCES, SETTINGS, STEPS, TOP, FileName, blaming, read_keys
+from xstack.settings import Detection, Injection, Reading, Resources, split_options
 
 _FOLDER_NAME = re.compile(r"\w([\w .,+=@()-]*[\w+)-])?")
 _LONGEST_NAME = 200  # bytes
 _WILD = re.compile(r"[*?[]")
-_RIVALS = {"threshold", "false_alarm"}
+_RIVALS = ({"threshold", "false_alarm"}, {"mag", "flux"}, {"planted", "fakes"})
+_KEYS = {*SETTINGS, "completeness"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Field:
     motion: Linear
     patch: int  # pixels a side; 0 to search the field whole
     options: dict[str, Any]  # of Reading and Detection
+    injection: dict[str, Any] | None  # None to measure no completeness
 
 
 @dataclass(frozen=True)
@@ -99,21 +101,24 @@ def _settings(values: dict[str, Any], names: Any, base: Location) -> dict[str, A
     }
 
 
-def _checked(settings: dict[str, Any]) -> tuple[Linear | None, int, dict[str, Any]]:
+def _checked(settings: dict[str, Any]) -> tuple[Linear | None, int, dict[str, Any], dict[str, Any] | None]:
     options = dict(settings)
     rate, unit, angle = options.pop("rate", None), options.pop("rate_unit", "arcsec/h"), options.pop("angle", None)
     patch = options.pop("patch", 0)
-    split_options(options, Reading, Detection)
-    return rate and Linear(rate * u.Unit(unit), angle), patch, options
+    injection = {name: options.pop(name) for name in STEPS["completeness"] if name in options}
+    wanted = (options.pop("completeness", False) or injection) and injection.get("fakes") != 0
+    split_options(options | (injection if wanted else {}), Reading, Detection, Injection)
+    return rate and Linear(rate * u.Unit(unit), angle), patch, options, injection if wanted else None
 
 
 def _fields(table: dict[str, Any], shared: dict[str, Any], base: Location, output: Location) -> list[Field]:
     own = read_keys(table, FIELD)
-    inherited = {name: value for name, value in shared.items() if not (name in _RIVALS and _RIVALS & own.keys())}
-    motion, patch, options = _checked(inherited | _settings(own, SETTINGS, base))
+    overridden = set().union(*(rivals for rivals in _RIVALS if rivals & own.keys()))
+    inherited = {name: value for name, value in shared.items() if name not in overridden}
+    motion, patch, options, injection = _checked(inherited | _settings(own, _KEYS, base))
     if motion is None:
         raise InputError('it has no rate. Add rate = "LO:HI" to it, or under [search] for every field.')
-    return [Field(name, inputs, motion, patch, options) for name, inputs in _named_inputs(own, base, output)]
+    return [Field(name, inputs, motion, patch, options, injection) for name, inputs in _named_inputs(own, base, output)]
 
 
 def _require_folder_names(fields: list[Field]) -> None:
@@ -136,7 +141,7 @@ def read_recipe(name: Name) -> Recipe:
     base = resolve(path.parent)
     with blaming(str(path)):
         top = read_keys(document, TOP)
-        shared, resources = _settings(top, SETTINGS, base), _settings(top, RESOURCES, base)
+        shared, resources = _settings(top, _KEYS, base), _settings(top, RESOURCES, base)
         _checked(shared)
         Resources(**resources)
         if "output" not in top:

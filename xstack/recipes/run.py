@@ -12,6 +12,7 @@ from typing import Any
 
 import astropy.units as u
 import numpy as np
+import xarray as xr
 from astropy.table import QTable
 from astropy.utils.exceptions import AstropyWarning
 
@@ -21,6 +22,7 @@ from xstack.cluster import Cluster
 from xstack.errors import InputError, RunError
 from xstack.paths import Name, write_whole
 from xstack.recipes.field import STATUS, claim, search_field
+from xstack.recipes.grids import claim_grid, measure_field, write_sum
 from xstack.recipes.keys import respelt
 from xstack.recipes.merge import merge
 from xstack.recipes.recipe import Field, Recipe, read_recipe
@@ -47,6 +49,7 @@ STATUS_COLUMNS = {
 class _Outcome:
     state: str
     table: QTable | None
+    grid: xr.Dataset | None
     seconds: float
     cause: str
     tasks_run: int
@@ -85,14 +88,16 @@ def _run_fields(recipe: Recipe, shared: Runner, work: Workspace, *, overwrite: b
             if shared.cluster:  # Its workers are listed anew, as they come and go during a long run.
                 runner.cluster = _Stoppable(shared.cluster.client, resources, stop)
             table, reused = search_field(field, recipe, runner, overwrite=overwrite)
+            grid, grid_reused = measure_field(field, recipe, runner, overwrite=overwrite)
+            reused &= grid_reused
         except Exception as error:
-            table, state, cause = None, "failed", _cause(error)
+            table, grid, state, cause = None, None, "failed", _cause(error)
             log.warning("%s: failed. %s", field.name, cause, exc_info=not isinstance(error, InputError | OSError))
         else:
             state, cause = "reused" if reused else "done", ""
             if shared.resources.progress and not reused:
                 log.info("%s: done", field.name)
-        return _Outcome(state, table, time.monotonic() - start, cause, runner.tasks_run, runner.tasks_reused)
+        return _Outcome(state, table, grid, time.monotonic() - start, cause, runner.tasks_run, runner.tasks_reused)
 
     if at_once <= 1:
         return list(map(attempt, recipe.fields))
@@ -144,7 +149,7 @@ def _status_table(fields: dict[str, dict[str, Any]]) -> QTable:
 
 
 def run(recipe: Name, *, overwrite: bool = False, **options: Any) -> QTable:
-    """Take the fields of a TOML recipe through ingest and search, and return their candidates as one table.
+    """Take the fields of a TOML recipe through their steps, and return their candidates as one table.
 
     Only what is missing or changed is done. A field that fails raises nothing: it is logged, and named with its
     cause in `table.meta["failed"]`. `overwrite` allows replacing results that this recipe did not make.
@@ -156,10 +161,15 @@ def run(recipe: Name, *, overwrite: bool = False, **options: Any) -> QTable:
         raise InputError(f"{read.output} is a file. Name a folder as the output of {read.name}.")
     with workspace(read.output / "unfinished", {"recipe": read.name}, overwrite=overwrite, kept=False) as work:
         claim(read.output, read, (STATUS,), overwrite=overwrite)
+        if any(field.injection is not None for field in read.fields):
+            claim_grid(read.output, read, overwrite=overwrite)
         with open_runner(resources) as runner:
             outcomes, scheduler = _run_fields(read, runner, work, overwrite=overwrite), runner.scheduler
-        table = _merged(read, dict(zip((field.name for field in read.fields), outcomes, strict=True)), scheduler)
+        named = dict(zip((field.name for field in read.fields), outcomes, strict=True))
+        table = _merged(read, named, scheduler)
         work.require_owner()
+        grids = {name: outcome.grid for name, outcome in named.items() if outcome.grid is not None}
+        table.meta["completeness"] = write_sum(grids, read, complete=table.meta["complete"])
         write_whole(read.output / STATUS, as_ecsv(_status_table(table.meta["fields"])))
         write_table(table, read.output, work.folder)
     return table

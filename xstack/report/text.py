@@ -108,6 +108,7 @@ def fields(table: Any) -> str:
     return _printable(
         f"{_columns(rows, formats | {'seconds': '.1f'})}\n{accepted} accepted, and {len(table) - accepted} flagged, in "
         f"{len(rows) - len(table.meta['failed'])} of {len(rows)} fields: {table.meta['output']}/candidates.ecsv"
+        + (f"\nCompleteness: {table.meta['completeness']}" if table.meta["completeness"] else "")
     )
 
 
