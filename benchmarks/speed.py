@@ -75,9 +75,7 @@ def fakes(folder):
             shutil.rmtree(folder / "run")
         search, measure = np.median(np.reshape(seconds, (-1, 2)), axis=0)
         ratios.append(measure / search)
-        print(
-            f"night, from the {name}: {measure:.1f} s for 2,000 fakes, {ratios[-1]:.2f} times a search's {search:.1f} s."
-        )
+        print(f"night, from the {name}: 2,000 fakes take {measure:.1f} s, {ratios[-1]:.2f} times {search:.1f} s.")
     return max(ratios) <= 3
 
 

@@ -8,6 +8,7 @@ import pytest
 from xstack.candidates.table import COLUMNS
 from xstack.candidates.vet import MEANINGS, Flag
 from xstack.cube.schema import VARIABLES
+from xstack.injection import curves, grid, table
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -15,7 +16,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def test_the_formats_page_has_every_column_flag_and_variable():
     rows = [
-        *(f"| `{name}` | {unit or ''} | {meaning} |" for name, (unit, meaning) in COLUMNS.items()),
+        *(
+            f"| `{name}` | {unit or ''} | {meaning} |"
+            for name, (unit, meaning) in [*COLUMNS.items(), *table.COLUMNS.items(), *curves.COLUMNS.items()]
+            if name in COLUMNS or not re.search("^found_|_err$", name)
+        ),
+        *(f"| `{name}` | {meaning} |" for name, meaning in grid.MEANINGS.items()),
         *(f"| `{flag.name.lower()}` | {MEANINGS[flag]} |" for flag in Flag),
         *(f"| `{name}` | {', '.join(v.dims)} | {v.dtype} | {v.unit} | {v.meaning} |" for name, v in VARIABLES.items()),
     ]

@@ -111,7 +111,7 @@ def test_results_that_are_not_the_recipes_are_left_alone(recipe, tmp_path):
 
 def test_fields_share_a_cluster_and_write_to_a_url(recipe):
     path = recipe(output=f"memory://{uuid.uuid4().hex}/out")
-    with Client(n_workers=2, threads_per_worker=1, processes=False, dashboard_address=None) as client:
+    with Client(n_workers=2, threads_per_worker=1, processes=False, dashboard_address="127.0.0.1:0") as client:
         assert_the_three_movers(table := xstack.run(path))
         assert table.meta["scheduler"] == client.scheduler.address
     assert states(xstack.run(path)) == "reused reused"
