@@ -1,6 +1,5 @@
 """The tasks of ingest: everything that is done to one exposure."""
 
-import json
 from dataclasses import asdict, dataclass, field
 
 import numpy as np
@@ -10,7 +9,7 @@ from xstack.cube import psf as psfs
 from xstack.cube.background import Background, remove_background
 from xstack.cube.boxes import Box, cells_under
 from xstack.cube.chunks import ChunkFiles
-from xstack.cube.header import Frame, read_header
+from xstack.cube.frame import Frame
 from xstack.cube.planes import Planes, checksum, read_planes
 from xstack.cube.register import WCS_ERROR, Placement, place_by_wcs, refine_on_stars
 from xstack.cube.resample import fill_holes, warp
@@ -52,10 +51,6 @@ class Slot:
     placement: Placement = field(repr=False)
 
 
-def header_task(reading: Reading, path: str) -> Arrays:
-    return {"frame": json.dumps(asdict(read_header(path, reading)))}
-
-
 def placement_task(reference: Frame, frame: Frame) -> Arrays:
     try:
         return {"problem": "", **asdict(place_by_wcs(frame, reference))}
@@ -64,8 +59,8 @@ def placement_task(reference: Frame, frame: Frame) -> Arrays:
 
 
 def _prepare(job: Job, frame: Frame) -> tuple[Planes, Background, Stars | None]:
-    planes = read_planes(frame, differenced=job.reading.differenced)
-    stated = psfs.psf_fwhm(planes.psf) if planes.psf is not None else frame.fwhm or job.reading.fwhm
+    planes = read_planes(frame, frame.chips[0], differenced=job.reading.differenced)
+    stated = psfs.psf_fwhm(planes.psf) if planes.psf is not None else frame.chips[0].fwhm or job.reading.fwhm
     cell = max(_SMALLEST_CELL, round(_CELL_IN_FWHM * (job.anchor.fwhm or stated or 0)))
     sky = remove_background(planes.image, planes.variance, cell)
     return planes, sky, None if job.reading.differenced else find_stars(planes.image, sky.weight, sky.noise)
@@ -87,12 +82,12 @@ def _register(job: Job, slot: Slot, stars: Stars | None) -> tuple[Placement, str
     if frame.file == job.anchor.file:
         return slot.placement, "the other exposures are registered on its stars"
     if stars is not None and job.anchor.xy is not None:
-        reach = WCS_ERROR if has_wcs else max(frame.shape) / 2
+        reach = WCS_ERROR if has_wcs else max(frame.chips[0].shape) / 2
         if refined := refine_on_stars(slot.placement, stars, job.anchor.xy, reach):
             return refined
     if has_wcs:
         return slot.placement, "registered by its WCS alone"
-    if job.anchor.xy is None and frame.shape == job.reference.shape and not job.reference.wcs:
+    if job.anchor.xy is None and frame.chips[0].shape == job.reference.chips[0].shape and not job.reference.wcs:
         return slot.placement, "no WCS and no stars, so taken to be aligned already"
     raise InputError("no WCS, and no stars that match the reference exposure's after a shift.")
 
@@ -100,8 +95,8 @@ def _register(job: Job, slot: Slot, stars: Stars | None) -> tuple[Placement, str
 def _stated_psf(job: Job, frame: Frame, planes: Planes) -> tuple[NDArray, str]:
     if planes.psf is not None:
         return planes.psf, "PSF from an image that came with it"
-    if frame.fwhm is not None:
-        return psfs.gaussian_psf(frame.fwhm), "Gaussian PSF, with the width from its header or the table"
+    if frame.chips[0].fwhm is not None:
+        return psfs.gaussian_psf(frame.chips[0].fwhm), "Gaussian PSF, with the width from its header or the table"
     if job.reading.fwhm is not None:
         return psfs.gaussian_psf(job.reading.fwhm), "Gaussian PSF, with the width from --fwhm"
     cause = "a difference image has no stars" if job.reading.differenced else "too few stars"

@@ -2,18 +2,18 @@
 
 import errno
 import io
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from astropy.io import fits
 
+from xstack.cube import keywords
+from xstack.cube.amplifiers import amplifiers, applied
 from xstack.cube.astrometry import Sky, wcs_text
-from xstack.cube.times import exposure_seconds, mid_exposure, number
+from xstack.cube.frame import Chip, Frame
+from xstack.cube.times import exposure_seconds, mid_exposure
 from xstack.errors import InputError, RunError
 from xstack.paths import Location, is_local, locate, store_failure
 from xstack.settings import Reading
@@ -26,35 +26,7 @@ _ROLES = {
     "mask": ("MASK", "DQ", "FLAGS", "BPM"),
     "psf": ("PSF",),
 }
-_ZERO_POINTS = ("MAGZP", "MAGZERO", "MAGZPT", "ZEROPT", "ZEROPNT", "ZP", "PHOTZP", "ZPMAG", "MAGZEROP")
-_WIDTHS = ("FWHM", "PSF_FWHM", "PSFFWHM", "PSF-FWHM", "FWHM_PX", "FWHMPIX", "SEEING")
 MOST_PIXELS = 2**30
-
-
-@dataclass
-class Frame:
-    """One exposure's file. A `problem` keeps it out of the stack."""
-
-    file: str
-    planes: dict[str, int] = field(default_factory=dict)  # role: HDU number
-    shape: tuple[int, int] = (0, 0)
-    mjd_utc: float | None = None
-    exposure_s: float | None = None
-    wcs: str = ""
-    ra: float | None = None
-    dec: float | None = None
-    arcsec_per_px: float | None = None
-    fwhm: float | None = None
-    psf_file: str | None = None
-    zero_point: float | None = None
-    saturation: float | None = None
-    gain: float | None = None  # electrons per count
-    problem: str = ""
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def name(self) -> str:
-        return Path(self.file).name
 
 
 class _RemoteFile(io.RawIOBase):
@@ -143,28 +115,6 @@ def _find_planes(hdus: fits.HDUList, wanted: str | int | None) -> dict[str, int]
     return planes
 
 
-def _zero_point(header: fits.Header, exposure_s: float | None) -> float | None:
-    for key in _ZERO_POINTS:
-        if (value := number(header.get(key))) is not None and 0 < value < 50:  # 0 and 99 are placeholders.
-            per_second = r"/ ?s(ec)?\b|per sec|\b(1|one) ?s(ec|\b)"
-            rate_image = re.search(per_second + "|s-1", str(header.get("BUNIT", "")).lower())
-            if exposure_s and re.search(per_second, header.comments[key].lower()) and not rate_image:
-                return value + 2.5 * float(np.log10(exposure_s))
-            return value
-    return None
-
-
-def _fwhm(header: fits.Header, arcsec_per_px: float | None) -> float | None:
-    for key in _WIDTHS:
-        if (value := number(header.get(key))) is not None:
-            comment = header.comments[key].lower()
-            if not re.search("pix|px", comment) and (re.search('arcsec|"', comment) or key == "SEEING"):
-                value = value / arcsec_per_px if arcsec_per_px else 0
-            if 0.5 <= value <= 50:
-                return value
-    return None
-
-
 def _readable_cards(*headers: fits.Header) -> fits.Header:
     """The cards of several headers, the first to name a keyword winning, less those that do not parse."""
     merged = fits.Header()
@@ -179,41 +129,41 @@ def _readable_cards(*headers: fits.Header) -> fits.Header:
     return merged
 
 
-def read_header(path: str, reading: Reading) -> Frame:
-    """Describe one file. What is wrong with it goes in `problem` and is not raised."""
+def read_header(path: str, reading: Reading) -> list[Frame]:
+    """Describe one file's exposures. What is wrong with one goes in its `problem` and is not raised."""
     frame = Frame(str(path))
     try:
         with open_fits(frame.file) as hdus:
-            frame.planes = _find_planes(hdus, reading.hdu)
-            science = hdus[frame.planes["image"]]
+            planes = _find_planes(hdus, reading.hdu)
+            science = hdus[planes["image"]]
             header = _readable_cards(science.header, hdus[0].header)
-            frame.shape = science.shape[-2:]
-            others = [hdu for hdu in hdus if hdu.is_image and hdu.shape == science.shape]
-            if reading.hdu is None and sum(_role(hdu) in ("image", None) for hdu in others) > 1:
-                frame.notes.append(f"several images: only HDU {frame.planes['image']} is used (see --hdu)")
-        if frame.shape[0] * frame.shape[1] > MOST_PIXELS:
-            raise InputError(f"claims {frame.shape[1]} x {frame.shape[0]} pixels; the limit is {MOST_PIXELS:,}.")
-        frame.exposure_s = exposure_seconds(header)
+            chip = Chip("", {role: (frame.file, index) for role, index in planes.items()}, science.shape[-2:])
+        if chip.shape[0] * chip.shape[1] > MOST_PIXELS:
+            raise InputError(f"claims {chip.shape[1]} x {chip.shape[0]} pixels; the limit is {MOST_PIXELS:,}.")
+        frame.chips, frame.exposure_s = [chip], exposure_seconds(header)
         if frame.exposure_s is None:
             frame.notes.append("no exposure time, so no allowance for trailing")
-        frame.wcs, scale = wcs_text(header), None
-        if frame.wcs:
-            sky, middle = Sky(frame.wcs), (np.array([frame.shape[::-1]]) - 1) / 2
+        chip.wcs, scale = wcs_text(header), None
+        if chip.wcs:
+            sky, middle = Sky(chip.wcs), (np.array([chip.shape[::-1]]) - 1) / 2
             points = sky.to_sky(middle + np.array([[0, 0], [1, 0], [0, 1]]))
             scale = float(points[0].separation(points[1:]).arcsec.mean())
             frame.ra, frame.dec = float(points.ra.deg[0]), float(points.dec.deg[0])
         if scale is None or not scale > 0:
-            frame.wcs, frame.ra, frame.dec = "", None, None
+            chip.wcs, frame.ra, frame.dec = "", None, None
             frame.notes.append("no usable WCS")
         else:
-            frame.arcsec_per_px = scale
-        frame.fwhm, frame.zero_point = (_fwhm(header, frame.arcsec_per_px), _zero_point(header, frame.exposure_s))
-        levels = (number(header.get(key)) for key in ("SATURATE", "SATLEVEL", "SATURAT"))
-        frame.saturation = next((level for level in levels if level and level > 0), None)
-        gains = (number(header.get(key)) for key in ("EGAIN", "GAIN", "CCDGAIN"))  # GAIN may be a camera's setting.
-        frame.gain = next((gain for gain in gains if gain and gain > 0), None)
+            chip.arcsec_per_px = scale
+        chip.fwhm, chip.zero_point = keywords.fwhm(header, scale), keywords.zero_point(header, frame.exposure_s)
+        chip.saturation, chip.gain = keywords.saturation(header), keywords.gain(header)
+        chip.amplifiers, frame.applied = amplifiers(header, chip.shape), applied(header)
+        frame.kind, frame.band, frame.per_second = (
+            keywords.kind(header),
+            keywords.band(header),
+            keywords.per_second(header),
+        )
         frame.mjd_utc, note = mid_exposure(header, reading.time_key)
         frame.notes.append(note)
     except InputError as error:
         frame.problem = str(error)
-    return frame
+    return [frame]

@@ -15,8 +15,9 @@ from astropy.utils.exceptions import AstropyWarning
 from xstack.cube import store, survey
 from xstack.cube.boxes import even_size
 from xstack.cube.exposure import exposure_task
-from xstack.cube.header import Frame
+from xstack.cube.frame import Frame
 from xstack.cube.inputs import fingerprint
+from xstack.cube.listing import read_frames
 from xstack.cube.psf import resized
 from xstack.cube.schema import LARGEST_CHUNK
 from xstack.cube.table import psf_files
@@ -64,8 +65,8 @@ def _accounts(frames: list[Frame], measured: dict[str, Arrays]) -> list[dict[str
                 **{name: getattr(frame, name) for name in ("file", "mjd_utc", "exposure_s", "ra", "dec")},
                 "has_wcs": bool(frame.wcs),
                 **{name: value if np.isfinite(value) else None for name, value in values.items()},
-                "zero_point": frame.zero_point,
-                "gain": frame.gain,
+                "zero_point": frame.chips[0].zero_point if frame.chips else None,
+                "gain": frame.chips[0].gain if frame.chips else None,
                 "usable": not frame.problem,
                 "notes": [f"set aside: {frame.problem}", *frame.notes] if frame.problem else frame.notes,
             }
@@ -76,7 +77,7 @@ def _accounts(frames: list[Frame], measured: dict[str, Arrays]) -> list[dict[str
 def describe_files(files: list[Location], reading: Reading, runner: Runner) -> list[dict[str, Any]]:
     """Do all that ingest does but write. Files that make no stack are still described."""
     with _without_fits_warnings():
-        frames = survey.read_frames(files, reading, runner)
+        frames = read_frames(files, reading, runner)
         try:
             layout = survey.lay_out(frames, reading, runner)
             results, _ = _measure(frames, layout, runner, None)
@@ -137,7 +138,7 @@ def ingest_files(
         _refuse_to_replace(path, overwrite=overwrite, resumed=work.resumed)
         if runner.cluster is not None and (cause := runner.unshared(work.folder)):
             raise InputError(f"{cause}, so it cannot write the cube. {SHARE_IT}")
-        frames = survey.read_frames(files, reading, runner)
+        frames = read_frames(files, reading, runner)
         layout = survey.lay_out(frames, reading, runner)
         height, width = layout.job.canvas.shape
         chunks = even_size(height, LARGEST_CHUNK), even_size(width, LARGEST_CHUNK)

@@ -8,7 +8,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from xstack.cube.header import Frame, open_fits
+from xstack.cube.frame import Chip, Frame
+from xstack.cube.header import open_fits
 from xstack.errors import InputError
 from xstack.paths import is_local, locate, reaching
 
@@ -54,11 +55,11 @@ def _masked(hdu: Any) -> NDArray:
     return flags & sum(1 << int(bits[name]) for name in _BAD_BITS if name in bits) != 0
 
 
-def read_planes(frame: Frame, *, differenced: bool) -> Planes:
+def read_planes(frame: Frame, chip: Chip, *, differenced: bool) -> Planes:
     with open_fits(frame.file) as hdus, np.errstate(divide="ignore", over="ignore", invalid="ignore"):
-        hdu = {role: hdus[index] for role, index in frame.planes.items()}
+        hdu = {role: hdus[index] for role, (_, index) in chip.planes.items()}
         image = _physical(hdu["image"])
-        ceiling = None if differenced else frame.saturation
+        ceiling = None if differenced else chip.saturation
         if ceiling is None and hdu["image"].data.dtype.kind in "iu" and not differenced:
             header = hdu["image"].header
             ceiling = np.iinfo(hdu["image"].data.dtype).max * header.get("BSCALE", 1) + header.get("BZERO", 0)

@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 
 from xstack.cube.astrometry import PixelMap, Sky, grid_points, polynomial_terms
 from xstack.cube.boxes import Box
-from xstack.cube.header import Frame
+from xstack.cube.frame import Frame
 from xstack.cube.stars import Stars
 from xstack.errors import InputError
 
@@ -39,7 +39,7 @@ class Placement:
 
 def place_by_wcs(frame: Frame, reference: Frame) -> Placement:
     """Without a WCS on both sides, the two pixel grids are taken to coincide."""
-    points = grid_points(Box(0, frame.shape[0], 0, frame.shape[1]), GRID)
+    points = grid_points(Box(0, frame.chips[0].shape[0], 0, frame.chips[0].shape[1]), GRID)
     if not (frame.wcs and reference.wcs) or frame.wcs == reference.wcs:
         return Placement(points, points)
     placed = Sky(reference.wcs).to_pixels(Sky(frame.wcs).to_sky(points))

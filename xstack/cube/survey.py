@@ -1,6 +1,5 @@
 """Look over a set of files: which can be stacked, on which grid, and with which scales."""
 
-import json
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,32 +8,17 @@ from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
 from xstack.cube.boxes import Box
-from xstack.cube.exposure import Anchor, Job, Slot, anchor_task, header_task, placement_task
-from xstack.cube.header import Frame
+from xstack.cube.exposure import Anchor, Job, Slot, anchor_task, placement_task
+from xstack.cube.frame import Frame
 from xstack.cube.photometry import scales_from_stars
 from xstack.cube.register import WCS_ERROR, Placement, common_shift
-from xstack.cube.table import apply_table
 from xstack.errors import InputError
-from xstack.paths import Location, locate
 from xstack.settings import Reading
 from xstack.tasks import Runner
 from xstack.workspace import Arrays
 
 _ANCHOR_TRIES = 6
 _MISDATED_DAYS = 100
-
-
-def read_frames(files: list[Location], reading: Reading, runner: Runner) -> list[Frame]:
-    """Every file's header, in order of time."""
-    runner.require_visible(list({file.parent: file for file in files}.values()))
-    results = runner.map("Reading headers", header_task, reading, list(map(str, files)))
-    frames = [Frame(**json.loads(str(result["frame"]))) for result in results]
-    for frame in frames:
-        frame.shape = (frame.shape[0], frame.shape[1])
-    if reading.table is not None:
-        apply_table(frames, locate(reading.table))
-        runner.require_visible([locate(frame.psf_file) for frame in frames if frame.psf_file][:1])
-    return sorted(frames, key=lambda frame: (frame.mjd_utc or np.inf, frame.name, frame.file))
 
 
 def require_enough(frames: list[Frame]) -> list[Frame]:
@@ -63,7 +47,7 @@ def _set_aside_strays(frames: list[Frame]) -> None:
     ra, dec = np.radians(np.array([[frame.ra, frame.dec] for frame in located], float)).T
     vectors = np.column_stack([np.cos(dec) * np.cos(ra), np.cos(dec) * np.sin(ra), np.sin(dec)])
     apart = np.degrees(KDTree(vectors).query(vectors, k=2)[0][:, 1]) * 3600
-    stray = apart > [1.5 * max(frame.shape) * (frame.arcsec_per_px or 0) for frame in located]
+    stray = apart > [1.5 * max(frame.chips[0].shape) * (frame.chips[0].arcsec_per_px or 0) for frame in located]
     if stray.mean() < 0.5:
         for index in np.flatnonzero(stray):
             located[index].problem = f"points {apart[index] / 3600:.2f} degrees from the nearest other exposure."
@@ -110,7 +94,7 @@ def _choose_anchor(job: Job, slots: list[Slot], runner: Runner) -> Anchor | None
     if counts[best] == 0:
         return Anchor()
     xy, fwhm = found[best]["xy"], float(found[best]["fwhm"])
-    reach = WCS_ERROR if job.reference.wcs else max(job.reference.shape) / 2
+    reach = WCS_ERROR if job.reference.wcs else max(job.reference.chips[0].shape) / 2
     if best and (shift := common_shift(found[0]["xy"], xy, reach, max(1.0, fwhm / 2))) is not None:
         return Anchor(tries[0].frame.file, xy - shift, fwhm)  # The grid stays the reference's own.
     return Anchor(tries[best].frame.file, xy, fwhm)
@@ -141,7 +125,7 @@ def lay_out(frames: list[Frame], reading: Reading, runner: Runner) -> Layout:
     canvas = Box(*(int(edge) for edge in (boxes[:, 0].min(), boxes[:, 1].max(), boxes[:, 2].min(), boxes[:, 3].max())))
     if job.anchor.xy is not None:
         # Room for the stars to move an exposure.
-        blind = [max(slot.frame.shape) // 2 for slot in slots if not (slot.frame.wcs and reference.wcs)]
+        blind = [max(slot.frame.chips[0].shape) // 2 for slot in slots if not (slot.frame.wcs and reference.wcs)]
         canvas = canvas.grown(max([0, *blind]) + WCS_ERROR)
     return Layout(replace(job, canvas=canvas), slots)
 
@@ -149,7 +133,7 @@ def lay_out(frames: list[Frame], reading: Reading, runner: Runner) -> Layout:
 def flux_scales(frames: list[Frame], results: list[Arrays], job: Job) -> tuple[NDArray, Any]:
     """Each exposure's flux scale, and the zero point of scale 1. Sets aside those whose scale is unknown."""
     reading, reference, usable = job.reading, job.reference, np.array([not frame.problem for frame in frames])
-    zero_points = np.array([frame.zero_point for frame in frames], float)
+    zero_points = np.array([frame.chips[0].zero_point for frame in frames], float)
     catalogues = [result.get("stars", np.empty((0, 4))) for result in results]
     fwhm = float(np.median([result["fwhm"] for result in results if "fwhm" in result]))
     scales = scales_from_stars(catalogues, fwhm)
@@ -174,6 +158,9 @@ def flux_scales(frames: list[Frame], results: list[Arrays], job: Job) -> tuple[N
     # Headers that repeat one nominal value know nothing of cloud, so it holds for the clearest exposures.
     nominal = np.ptp(zero_points[usable & np.isfinite(zero_points)]) == 0
     zero_point = float(np.quantile(stated, 0.1 if nominal else 0.5))
-    if reference.problem and reference.zero_point is not None and not nominal:
-        scales, zero_point = scales * 10 ** (0.4 * (zero_point - reference.zero_point)), reference.zero_point
+    if reference.problem and reference.chips[0].zero_point is not None and not nominal:
+        scales, zero_point = (
+            scales * 10 ** (0.4 * (zero_point - reference.chips[0].zero_point)),
+            reference.chips[0].zero_point,
+        )
     return scales, zero_point if reading.zero_point is None else reading.zero_point

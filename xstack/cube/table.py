@@ -3,7 +3,7 @@
 import math
 import re
 
-from xstack.cube.header import Frame
+from xstack.cube.frame import Frame
 from xstack.errors import InputError
 from xstack.paths import Location, locate
 from xstack.tables import Column, read_rows
@@ -59,11 +59,12 @@ def apply_table(frames: list[Frame], path: Location) -> None:
             if frame.problem:
                 continue
             raise InputError(f"{path} has no row for {frame.name}.")
-        if "zero_point" in row:
-            frame.zero_point = float(row["zero_point"])
-        if "fwhm" in row:
-            frame.fwhm = float(row["fwhm"])
-            frame.planes.pop("psf", None)
+        for chip in frame.chips:
+            if "zero_point" in row:
+                chip.zero_point = float(row["zero_point"])
+            if "fwhm" in row:
+                chip.fwhm = float(row["fwhm"])
+                chip.planes.pop("psf", None)
         if "psf" in row:
             frame.psf_file = str(_psf_file(path, row["psf"]))
             if not locate(frame.psf_file).is_file():
