@@ -120,3 +120,28 @@ class PixelMap:
     def linear_part(self) -> NDArray:
         """d(target) / d(source) at the middle of the box."""
         return (self.coefficients[1:3] * 2 / np.array(self.box.shape[::-1])[:, None]).T
+
+
+def _with_matrix(cards: Header, origin: NDArray, matrix: NDArray) -> str:
+    for (i, j), value in np.ndenumerate(matrix):
+        cards[f"CRPIX{j + 1}"], cards[f"CD{i + 1}_{j + 1}"] = origin[j] + 1, value
+    return str(cards.tostring(sep="\n", endcard=False, padding=False))
+
+
+def tangent_wcs(centre: SkyCoord, xy: NDArray, jacobian: NDArray) -> str:
+    """A plain WCS that has `centre` at `xy`, and there the matrix of `Sky.jacobian`."""
+    cards = Header({"CTYPE1": "RA---TAN", "CTYPE2": "DEC--TAN", "RADESYS": "ICRS"})
+    cards.update(CRVAL1=float(centre.ra.deg), CRVAL2=float(centre.dec.deg))
+    return _with_matrix(cards, xy, jacobian / 3600)
+
+
+def moved_wcs(text: str, mapping: PixelMap) -> str:
+    """The WCS that gives at each pixel what `text` gives where a linear `mapping` takes it."""
+    cards = Header.fromstring(text, sep="\n")
+    linear = Header([card for card in cards.cards if re.match("CD|PC|CROTA|CRPIX", card.keyword)])
+    linear.update(CTYPE1="RA---TAN", CTYPE2="DEC--TAN")
+    plain, matrix = WCS(linear, fix=False), mapping.linear_part()
+    for key in [key for key in cards if re.match("CD|PC|CROTA", key)]:
+        del cards[key]
+    origin = np.linalg.solve(matrix, plain.wcs.crpix - 1 - mapping(np.zeros((1, 2)))[0])
+    return _with_matrix(cards, origin, plain.pixel_scale_matrix @ matrix)

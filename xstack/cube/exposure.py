@@ -1,44 +1,34 @@
-"""The tasks of ingest: everything that is done to one exposure."""
+"""The task of ingest: everything that is done to one exposure."""
 
-from dataclasses import asdict, dataclass, field
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from xstack.cube import psf as psfs
-from xstack.cube.background import Background, remove_background
+from xstack.cube.background import Background
 from xstack.cube.boxes import Box, cells_under
 from xstack.cube.chunks import ChunkFiles
-from xstack.cube.frame import Frame
-from xstack.cube.planes import Planes, checksum, read_planes
-from xstack.cube.register import WCS_ERROR, Placement, place_by_wcs, refine_on_stars
+from xstack.cube.frame import Chip, Frame
+from xstack.cube.planes import checksum
+from xstack.cube.prepare import Preparation, Prepared
+from xstack.cube.register import WCS_ERROR, Placement, joined, register
 from xstack.cube.resample import fill_holes, warp
-from xstack.cube.stars import Stars, find_stars, mask_sharp_pixels
+from xstack.cube.stars import mask_sharp_pixels
 from xstack.errors import InputError
-from xstack.settings import Reading
 from xstack.workspace import Arrays
-
-_SMALLEST_CELL = 64
-_CELL_IN_FWHM = 24  # The background fit then takes under 0.5% of a point source's information.
-
-
-@dataclass(frozen=True)
-class Anchor:
-    """The stars, on the reference grid, of the exposure against which the others are registered."""
-
-    file: str = ""
-    xy: NDArray | None = None
-    fwhm: float = 0.0
 
 
 @dataclass(frozen=True)
 class Job:
     """What every exposure's task shares."""
 
-    reading: Reading
-    reference: Frame
-    anchor: Anchor = field(default_factory=Anchor)
-    canvas: Box = Box(0, 0, 0, 0)  # noqa: RUF009 (a tuple)
+    prepare: Preparation
+    canvas: Box
+    anchor: NDArray | None  # stars on the grid, brightest first, against which exposures are registered
     files: dict[str, ChunkFiles] | None = None  # None to measure without writing
 
 
@@ -48,105 +38,160 @@ class Slot:
 
     index: int
     frame: Frame
-    placement: Placement = field(repr=False)
+    placements: list[Placement] = field(repr=False)  # of each chip
+    settled: str = ""  # how it was registered, if that is done
 
 
-def placement_task(reference: Frame, frame: Frame) -> Arrays:
-    try:
-        return {"problem": "", **asdict(place_by_wcs(frame, reference))}
-    except InputError as error:
-        return {"problem": str(error)}
+class _Measured(NamedTuple):
+    placement: Placement
+    psf: NDArray | None  # on the grid
+    stars: NDArray  # rows of (x, y, flux, S/N)
+    notes: list[str]
 
 
-def _prepare(job: Job, frame: Frame) -> tuple[Planes, Background, Stars | None]:
-    planes = read_planes(frame, frame.chips[0], differenced=job.reading.differenced)
-    stated = psfs.psf_fwhm(planes.psf) if planes.psf is not None else frame.chips[0].fwhm or job.reading.fwhm
-    cell = max(_SMALLEST_CELL, round(_CELL_IN_FWHM * (job.anchor.fwhm or stated or 0)))
-    sky = remove_background(planes.image, planes.variance, cell)
-    return planes, sky, None if job.reading.differenced else find_stars(planes.image, sky.weight, sky.noise)
+class _Layer:
+    """One exposure's chunks. Each is held only until the last chip that may touch it is in."""
 
+    def __init__(self, job: Job, slot: Slot) -> None:
+        self._job, self._index, self._held = job, slot.index, dict[tuple[int, int], tuple[NDArray, NDArray]]()
+        self.written: list[str] = []
 
-def anchor_task(job: Job, slot: Slot) -> Arrays:
-    """An exposure's stars on the reference grid: none, if it cannot be read."""
-    try:
-        stars = _prepare(job, slot.frame)[2]
-    except InputError:
-        stars = None
-    if stars is None:
-        return {"xy": np.empty((0, 2)), "fwhm": 0.0}
-    return {"xy": slot.placement.to_reference()(stars.xy), "fwhm": stars.fwhm}
+    def _cells(self, boxes: list[Box]) -> list[tuple[int, int]]:
+        assert self._job.files is not None
+        canvas = self._job.canvas
+        inside = np.clip(np.reshape(boxes, (-1, 4)) - np.repeat(canvas[::2], 2), 0, np.repeat(canvas.shape, 2))
+        return cells_under(inside.astype(int), self._job.files["image"].chunks[1:])
 
+    def add(self, image: NDArray, weight: NDArray, placement: Placement, to_come: list[Placement]) -> None:
+        if (files := self._job.files) is None:
+            return
+        (_, height, width), to_detector = files["image"].chunks, placement.to_detector()
+        wanted = set(self._cells([other.footprint.grown(2 * WCS_ERROR) for other in to_come]))
+        for row, column in self._cells([placement.footprint]):
+            y, x = self._job.canvas.y0 + row * height, self._job.canvas.x0 + column * width
+            pixels, weights = warp(image, weight, to_detector, Box(y, y + height, x, x + width))
+            if (earlier := self._held.get((row, column))) is not None:
+                better = earlier[1] > weights
+                pixels[better], weights[better] = earlier[0][better], earlier[1][better]
+            self._held[row, column] = pixels, weights
+            if (row, column) not in wanted:
+                self._write((row, column))
+        self.flush(wanted)
 
-def _register(job: Job, slot: Slot, stars: Stars | None) -> tuple[Placement, str]:
-    frame, has_wcs = slot.frame, bool(slot.frame.wcs and job.reference.wcs)
-    if frame.file == job.anchor.file:
-        return slot.placement, "the other exposures are registered on its stars"
-    if stars is not None and job.anchor.xy is not None:
-        reach = WCS_ERROR if has_wcs else max(frame.chips[0].shape) / 2
-        if refined := refine_on_stars(slot.placement, stars, job.anchor.xy, reach):
-            return refined
-    if has_wcs:
-        return slot.placement, "registered by its WCS alone"
-    if job.anchor.xy is None and frame.chips[0].shape == job.reference.chips[0].shape and not job.reference.wcs:
-        return slot.placement, "no WCS and no stars, so taken to be aligned already"
-    raise InputError("no WCS, and no stars that match the reference exposure's after a shift.")
-
-
-def _stated_psf(job: Job, frame: Frame, planes: Planes) -> tuple[NDArray, str]:
-    if planes.psf is not None:
-        return planes.psf, "PSF from an image that came with it"
-    if frame.chips[0].fwhm is not None:
-        return psfs.gaussian_psf(frame.chips[0].fwhm), "Gaussian PSF, with the width from its header or the table"
-    if job.reading.fwhm is not None:
-        return psfs.gaussian_psf(job.reading.fwhm), "Gaussian PSF, with the width from --fwhm"
-    cause = "a difference image has no stars" if job.reading.differenced else "too few stars"
-    raise InputError(f"no PSF: {cause}, and the file gives none. Give --fwhm or --table.")
-
-
-def _write(job: Job, index: int, image: NDArray, weight: NDArray, placement: Placement) -> list[str]:
-    if job.files is None:
-        return []
-    written = []
-    _, height, width = job.files["image"].chunks
-    to_detector, corner = placement.to_detector(), np.repeat(job.canvas[::2], 2)
-    inside = np.clip(np.array(placement.footprint) - corner, 0, np.repeat(job.canvas.shape, 2))
-    for row, column in cells_under(inside[None], (height, width)):
-        y, x = job.canvas.y0 + row * height, job.canvas.x0 + column * width
-        pixels, weights = warp(image, weight, to_detector, Box(y, y + height, x, x + width))
+    def _write(self, cell: tuple[int, int]) -> None:
+        assert self._job.files is not None
+        pixels, weights = self._held.pop(cell)
         if weights.any():
-            written.append(job.files["image"].write((index, row, column), pixels[None]))
-            written.append(job.files["weight"].write((index, row, column), weights[None]))
-    return written
+            self.written.append(self._job.files["image"].write((self._index, *cell), pixels[None]))
+            self.written.append(self._job.files["weight"].write((self._index, *cell), weights[None]))
+
+    def flush(self, keep: set[tuple[int, int]]) -> None:
+        for cell in sorted(self._held.keys() - keep):
+            self._write(cell)
+
+
+def _register(job: Job, slot: Slot, guess: Placement, prepared: Prepared) -> tuple[Placement, str]:
+    if slot.settled:
+        return guess, slot.settled
+    found = prepared.stars and job.anchor is not None and register(guess, prepared.stars, job.anchor, WCS_ERROR)
+    moved = found[0].reference - guess.reference if found else np.zeros(1)
+    if not found or (len(slot.placements) > 1 and np.abs(moved).max() > 2 * WCS_ERROR):
+        return guess, "registered by its WCS alone"
+    return found[0], f"registered on {found[1]} stars, which moved it {np.hypot(*moved.mean(axis=0)):.2f} px"
+
+
+def _stated_psf(job: Job, chip: Chip, prepared: Prepared) -> tuple[NDArray | None, str]:
+    if prepared.planes.psf is not None:
+        return prepared.planes.psf, "PSF from an image that came with it"
+    if chip.fwhm is not None:
+        return psfs.gaussian_psf(chip.fwhm), "Gaussian PSF, with the width from its header or the table"
+    if job.prepare.reading.fwhm is not None:
+        return psfs.gaussian_psf(job.prepare.reading.fwhm), "Gaussian PSF, with the width from --fwhm"
+    return None, "no PSF"
+
+
+def _measure(job: Job, slot: Slot, chip: Chip, guess: Placement, prepared: Prepared) -> _Measured:
+    """Place a chip and find its PSF, and mask what is sharper than that."""
+    planes, sky, stars, notes = prepared
+    placement, registration = _register(job, slot, guess, prepared)
+    psf: NDArray | None
+    if stars and (measured := psfs.measure_psf(planes.image, stars.xy, stars.isolated, stars.fwhm, sky.noise)):
+        (psf, flux), psf_note = measured, f"PSF measured on {len(stars.xy)} stars"
+        catalogue = np.column_stack([placement.to_reference(stars.xy), flux, stars.snr])[flux > 0]
+    else:
+        (psf, psf_note), catalogue = _stated_psf(job, chip, prepared), np.empty((0, 4))
+    shoulder = psfs.psf_shoulder(psfs.gaussian_psf(0.7 * job.prepare.fwhm or 1) if psf is None else psf)
+    mask_sharp_pixels(planes.image, sky.weight, sky.noise, shoulder)
+    fill_holes(planes.image, sky.weight)
+    notes = [*notes, registration, psf_note]
+    notes.append("variance estimated from the sky" if planes.variance is None else "variance from the file")
+    return _Measured(placement, None if psf is None else psfs.to_canvas(psf, placement.to_detector(3).linear_part()), catalogue, notes)
+
+
+def _gain_ratio(chip: Chip, sky: Background, first: Chip, first_sky: Background) -> float:
+    """What puts a chip's counts on the scale of the mosaic's first."""
+    if chip.zero_point is not None and first.zero_point is not None and chip.zero_point != first.zero_point:
+        return float(10 ** (0.4 * (first.zero_point - chip.zero_point)))
+    if min(sky.level / sky.noise, first_sky.level / first_sky.noise) < 3:
+        return 1.0
+    # Another gain changes the sky and its noise alike. A brighter sky or another bias level does not.
+    level, noise = np.log(first_sky.level / sky.level), np.log(first_sky.noise / sky.noise)
+    return float(np.exp(level)) if abs(level) > 0.02 and abs(noise - level) < 0.3 * abs(level) else 1.0
 
 
 def _ingest(job: Job, slot: Slot) -> Arrays:
-    planes, sky, stars = _prepare(job, slot.frame)
-    placement, registration = _register(job, slot, stars)
-    measured = stars and psfs.measure_psf(planes.image, stars.xy, stars.isolated, stars.fwhm, sky.noise)
-    if stars and measured:
-        (psf, flux), psf_note = measured, f"PSF measured on {len(stars.xy)} stars"
-        catalogue = np.column_stack([placement.to_reference()(stars.xy), flux, stars.snr])[flux > 0]
-    else:
-        (psf, psf_note), catalogue = _stated_psf(job, slot.frame, planes), np.empty((0, 4))
-    mask_sharp_pixels(planes.image, sky.weight, sky.noise, psfs.psf_shoulder(psf))
-    fill_holes(planes.image, sky.weight)
-    written = _write(job, slot.index, planes.image, sky.weight, placement)
+    frame, layer, parts, lost = slot.frame, _Layer(job, slot), list[_Measured](), {}
+    for number, (chip, guess) in enumerate(zip(frame.chips, slot.placements, strict=True)):
+        try:
+            prepared = job.prepare(frame, chip)
+        except InputError as error:
+            lost[chip.name] = str(error)
+            continue
+        image, sky = prepared.planes.image, prepared.sky
+        if not parts:
+            first, first_sky, sample = chip, sky, image.ravel()[:: image.size // 499 | 1][:400].copy()
+        part = _measure(job, slot, chip, guess, prepared)
+        if parts:
+            image *= np.float32(ratio := _gain_ratio(chip, sky, first, first_sky))
+            part.stars[:, 2] *= ratio
+            steps = sky.weight * np.float32((first_sky.noise / (ratio * sky.noise)) ** 2)
+            sky.weight[:] = np.minimum(np.ceil(steps), 65535)
+        parts.append(part)
+        if part.psf is not None or len(frame.chips) > 1:
+            layer.add(image, sky.weight, part.placement, slot.placements[number + 1 :])
+    layer.flush(set())
+    if not parts:
+        raise InputError(next(iter(lost.values())))
+    known = [(part.psf, len(part.stars) + 1e-3) for part in parts if part.psf is not None]
+    if not known:
+        cause = "a difference image has no stars" if job.prepare.reading.differenced else "too few stars"
+        raise InputError(f"no PSF: {cause}, and the file gives none. Give --fwhm or --table.")
+    radius = max(len(psf) // 2 for psf, _ in known)
+    psf = np.average([psfs.resized(psf, radius) for psf, _ in known], 0, [count for _, count in known]).astype(np.float32)
+    placement, stars = joined([part.placement for part in parts]), np.concatenate([part.stars for part in parts])
     to_detector = placement.to_detector(3)
-    psf = psfs.to_canvas(psf, to_detector.linear_part())
-    variance_note = "variance estimated from the sky" if planes.variance is None else "variance from the file"
     return {
         "problem": "",
-        "files": written,
-        "notes": [registration, psf_note, variance_note],
-        "noise": sky.noise * np.sqrt(abs(np.linalg.det(to_detector.linear_part()))),
-        "background": sky.level,
+        "files": layer.written,
+        "notes": _notes(parts) + [f"detector {name} left out: {cause}" for name, cause in lost.items()],
+        "noise": first_sky.noise * np.sqrt(abs(np.linalg.det(to_detector.linear_part()))),
+        "background": first_sky.level,
         "psf": psf,
         "fwhm": psfs.psf_fwhm(psf),
-        "stars": catalogue,
+        "stars": stars[np.argsort(-stars[:, 3], kind="stable")],
+        "sample": sample,
         "footprint": placement.footprint,
         "to_detector": to_detector.coefficients,
-        "checksum": checksum(slot.frame.file),
+        "checksum": checksum(frame),
     }
+
+
+def _notes(parts: list[_Measured]) -> list[str]:
+    """For a mosaic, each kind of note once, without its numbers."""
+    if len(parts) == 1:
+        return parts[0].notes
+    kinds = Counter(re.sub(r" \d+ stars.*", " stars", note) for part in parts for note in part.notes)
+    return [f"{note} ({count} of {len(parts)} detectors)" for note, count in kinds.items()]
 
 
 def exposure_task(job: Job, slot: Slot) -> Arrays:

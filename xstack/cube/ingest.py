@@ -1,10 +1,12 @@
 """FITS files to a cube, and the account of what was read, measured and assumed."""
 
 import logging
+import tempfile
+import uuid
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,17 +14,22 @@ import xarray as xr
 import xxhash
 from astropy.utils.exceptions import AstropyWarning
 
-from xstack.cube import store, survey
+from xstack.cube import photometry, quality, store
+from xstack.cube.calibration import calibration_files
+from xstack.cube.catalogue import Catalogue, read_catalogue, tie_to_catalogue
+from xstack.cube.layout import Layout, lay_out
+from xstack.cube.prepare import prepare
+from xstack.cube.selection import require_enough, select
 from xstack.cube.boxes import even_size
 from xstack.cube.exposure import exposure_task
-from xstack.cube.frame import Frame
+from xstack.cube.frame import SCIENCE, Frame
 from xstack.cube.inputs import fingerprint
 from xstack.cube.listing import read_frames
 from xstack.cube.psf import resized
 from xstack.cube.schema import LARGEST_CHUNK
 from xstack.cube.table import psf_files
 from xstack.errors import InputError
-from xstack.paths import Location, files_under, is_file, is_local, locate
+from xstack.paths import Location, files_under, is_file, is_local, locate, remove
 from xstack.settings import Reading
 from xstack.tasks import SHARE_IT, Runner, require_stored
 from xstack.version import __version__
@@ -40,55 +47,96 @@ def _without_fits_warnings() -> Iterator[None]:
         yield
 
 
-def _measure(
-    frames: list[Frame], layout: survey.Layout, runner: Runner, draft: Location | None
-) -> tuple[list[Arrays], float | None]:
-    """Run every exposure's task, then put the exposures on one flux scale. Also returns the zero point."""
+@dataclass(frozen=True)
+class _Survey:
+    """What was measured of every exposure that could be placed."""
+
+    layout: Layout
+    results: list[Arrays]
+    wcs: str
+    zero_point: float | None
+
+
+def _lay_out(frames: list[Frame], reading: Reading, runner: Runner, folder: Location) -> Layout:
+    return lay_out(frames, prepare(frames, select(frames), reading, runner, folder), runner)
+
+
+def _tie(catalogue: Catalogue, survey: _Survey) -> _Survey:
+    """Take the WCS and the zero point from the user's stars, as the richest exposure of the right filter shows them."""
+    reference = survey.layout.reference
+    usable = [(slot.frame, result) for slot, result in zip(survey.layout.slots, survey.results, strict=True) if not slot.frame.problem]
+    frame, result = max(usable, key=lambda pair: (pair[0].band == reference.band, len(pair[1]["stars"])))
+    stars = result["stars"][:, :3] / [1, 1, result["flux_scale"]]
+    wcs, zero_point, note = tie_to_catalogue(catalogue, stars, survey.wcs, float(result["fwhm"]))
+    frame.notes.append(note)
+    if zero_point is None:
+        return replace(survey, wcs=wcs)
+    for frame, result in usable:
+        frame.chips[0].zero_point = zero_point + 2.5 * float(np.log10(result["flux_scale"]))
+    return replace(survey, wcs=wcs, zero_point=zero_point)
+
+
+def _measure(frames: list[Frame], layout: Layout, catalogue: Catalogue | None, runner: Runner, draft: Location | None) -> _Survey:
+    """Run every exposure's task, set aside the poor ones, and put the rest on one flux scale."""
     results = runner.map("Ingesting", exposure_task, layout.job, layout.slots, draft)
     placed = [slot.frame for slot in layout.slots]
     for frame, result in zip(placed, results, strict=True):
         frame.problem = str(result["problem"])
         frame.notes.extend(map(str, result.get("notes", ())))
-    survey.require_enough(frames)
-    scales, zero_point = survey.flux_scales(placed, results, layout.job)
-    survey.require_enough(frames)
-    return [{**result, "flux_scale": scale} for result, scale in zip(results, scales, strict=True)], zero_point
+    quality.judge_images(placed, results)
+    require_enough(frames)
+    scales = photometry.flux_scales(placed, results)
+    quality.judge_transparency(placed, scales, photometry.exposure_lengths(placed))
+    require_enough(frames)
+    scales, zero_point = photometry.on_reference_scale(placed, scales, layout.reference)
+    results = [{**result, "flux_scale": scale} for result, scale in zip(results, scales, strict=True)]
+    survey = _Survey(layout, results, layout.wcs, zero_point)
+    return survey if catalogue is None else _tie(catalogue, survey)
 
 
-def _accounts(frames: list[Frame], measured: dict[str, Arrays]) -> list[dict[str, Any]]:
-    accounts = []
+def _accounts(frames: list[Frame], survey: _Survey | None) -> list[dict[str, Any]]:
+    pairs = zip(survey.layout.slots, survey.results, strict=True) if survey else ()
+    accounts, measured = [], {slot.frame.file: result for slot, result in pairs}
     for frame in frames:
-        result = measured.get(frame.file, {})
+        result, chip = measured.get(frame.file, {}), next(iter(frame.chips), None)
         values = {name: float(result.get(name, np.nan)) for name in ("fwhm", "background", "noise", "flux_scale")}
+        cause = [f"set aside: {frame.problem}"] if frame.problem else []
         accounts.append(
             {
-                **{name: getattr(frame, name) for name in ("file", "mjd_utc", "exposure_s", "ra", "dec")},
+                **{name: getattr(frame, name) for name in ("file", "mjd_utc", "exposure_s", "ra", "dec", "kind", "band")},
                 "has_wcs": bool(frame.wcs),
                 **{name: value if np.isfinite(value) else None for name, value in values.items()},
-                "zero_point": frame.chips[0].zero_point if frame.chips else None,
-                "gain": frame.chips[0].gain if frame.chips else None,
-                "usable": not frame.problem,
-                "notes": [f"set aside: {frame.problem}", *frame.notes] if frame.problem else frame.notes,
+                **{name: getattr(chip, name, None) for name in ("zero_point", "gain")},
+                "detectors": len(frame.chips),
+                "usable": frame.kind == SCIENCE and not frame.problem,
+                "notes": cause + frame.notes if frame.kind == SCIENCE else [f"not stacked: {frame.kind}", *cause],
             }
         )
     return accounts
 
 
+def _catalogue(reading: Reading) -> Catalogue | None:
+    if reading.stars is not None and reading.differenced:
+        raise InputError("Difference images have no stars, so --stars cannot be used. Give --zero-point.")
+    return None if reading.stars is None else read_catalogue(locate(reading.stars))
+
+
 def describe_files(files: list[Location], reading: Reading, runner: Runner) -> list[dict[str, Any]]:
-    """Do all that ingest does but write. Files that make no stack are still described."""
-    with _without_fits_warnings():
-        frames = read_frames(files, reading, runner)
+    """Do all that ingest does but write the cube. Files that make no stack are still described."""
+    with _without_fits_warnings(), ExitStack() as scope:
+        catalogue, frames = _catalogue(reading), read_frames(files, reading, runner)
+        # Masters and patterns need a folder that the workers share.
+        shared = runner.resources.scratch or (tempfile.gettempdir() if runner.cluster is None else ".")
+        scope.callback(remove, folder := locate(shared) / f"xstack-{uuid.uuid4().hex}")
         try:
-            layout = survey.lay_out(frames, reading, runner)
-            results, _ = _measure(frames, layout, runner, None)
+            return _accounts(frames, _measure(frames, _lay_out(frames, reading, runner, folder), catalogue, runner, None))
         except InputError as error:
             for frame in frames:
                 frame.notes.append(f"not measured, as these files make no stack: {error}")
-            return _accounts(frames, {})
-    return _accounts(frames, {slot.frame.file: result for slot, result in zip(layout.slots, results, strict=True)})
+            return _accounts(frames, None)
 
 
-def _small_variables(layout: survey.Layout, results: list[Arrays]) -> dict[str, Any]:
+def _small_variables(layout: Layout, results: list[Arrays]) -> dict[str, Any]:
     frames, canvas = [slot.frame for slot in layout.slots], layout.job.canvas
     radius = max(len(result["psf"]) // 2 for result in results if "psf" in result)
     blanks = {
@@ -111,7 +159,8 @@ def signature(files: list[Location], reading: Reading) -> dict[str, Any]:
     """What decides the contents of a cube."""
     table = [path for path in map(locate, filter(None, [reading.table])) if is_file(path)]
     psfs = [psf for path in table for psf in psf_files(path) if is_file(psf)]
-    inputs = xxhash.xxh3_128_hexdigest(ascii(fingerprint(files + table + psfs)).encode())
+    others = [path for path in map(locate, filter(None, [reading.stars])) if is_file(path)] + calibration_files(reading)
+    inputs = xxhash.xxh3_128_hexdigest(ascii(fingerprint(files + table + psfs + others)).encode())
     return {"input files": inputs, "xstack version": __version__, **asdict(reading)}
 
 
@@ -138,23 +187,23 @@ def ingest_files(
         _refuse_to_replace(path, overwrite=overwrite, resumed=work.resumed)
         if runner.cluster is not None and (cause := runner.unshared(work.folder)):
             raise InputError(f"{cause}, so it cannot write the cube. {SHARE_IT}")
-        frames = read_frames(files, reading, runner)
-        layout = survey.lay_out(frames, reading, runner)
+        catalogue, frames = _catalogue(reading), read_frames(files, reading, runner)
+        layout = _lay_out(frames, reading, runner, work.folder)
         height, width = layout.job.canvas.shape
         chunks = even_size(height, LARGEST_CHUNK), even_size(width, LARGEST_CHUNK)
         draft = work.folder / "cube"
         arrays = store.pixel_files(draft, chunks)
         layout = replace(layout, job=replace(layout.job, files=arrays))
-        results, zero_point = _measure(frames, layout, runner, draft)
-        measured = {slot.frame.file: result for slot, result in zip(layout.slots, results, strict=True)}
+        survey = _measure(frames, layout, catalogue, runner, draft)
+        results = survey.results
         attrs = {
-            "reference_file": layout.job.reference.file,
-            "wcs": layout.job.reference.wcs,
-            "zero_point": zero_point,
+            "reference_file": layout.reference.file,
+            "wcs": survey.wcs,
+            "zero_point": survey.zero_point if reading.zero_point is None else reading.zero_point,
             "differenced": reading.differenced,
             "site": reading.site,
             "made_from": job,
-            "exposures": _accounts(frames, measured),
+            "exposures": _accounts(frames, survey),
         }
         for stale in require_stored(draft, results):  # such as what a killed worker had half written
             draft.fs.rm_file(stale)
@@ -164,6 +213,6 @@ def ingest_files(
         work.require_owner()
         store.move_into_place(draft, path)
     for frame in frames:
-        if frame.problem:
+        if frame.problem and frame.kind == SCIENCE:
             log.warning("Set aside %s: %s", frame.name, frame.problem)
     return store.open_cube(path)

@@ -1,8 +1,11 @@
-"""Flux scales: how many counts each exposure gives for the same source."""
+"""Flux scales, which say how many counts each exposure gives for the same source, and the zero point."""
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
+
+from xstack.cube.frame import Frame
+from xstack.workspace import Arrays
 
 _LEAST_MATCHES = 2
 
@@ -41,3 +44,60 @@ def scales_from_stars(catalogues: list[NDArray], fwhm: float) -> NDArray:
                 standards = np.concatenate([standards, stars[new] / [1, 1, scales[index], 1]])
                 tree = KDTree(standards[:, :2])
     return scales
+
+
+def _zero_points(frames: list[Frame]) -> NDArray:
+    return np.array([frame.chips[0].zero_point for frame in frames], float)
+
+
+def exposure_lengths(frames: list[Frame]) -> NDArray:
+    """Seconds; 1 for rates, and all 1 if any is unknown."""
+    lengths = np.array([1.0 if frame.per_second else frame.exposure_s for frame in frames], float)
+    return lengths if (lengths > 0).all() else np.ones(len(frames))
+
+
+def _scales_from_lengths(frames: list[Frame], results: list[Arrays], usable: NDArray) -> tuple[NDArray, str]:
+    """Counts grow with the exposure, and so does their noise. In images that were put on one scale, it falls."""
+    lengths, noise = exposure_lengths(frames), np.array([result.get("noise", np.nan) for result in results], float)
+    if np.ptp(np.log(lengths[usable])) > 0.05 and np.polyfit(*np.log([lengths[usable], noise[usable]]), 1)[0] > -0.25:
+        return lengths, "flux scale from its exposure time"
+    return np.ones(len(frames)), "flux scale taken to be 1"
+
+
+def flux_scales(frames: list[Frame], results: list[Arrays]) -> NDArray:
+    """Each exposure's flux scale, up to a common factor. Sets aside those whose scale is unknown."""
+    usable, zero_points = np.array([not frame.problem for frame in frames]), _zero_points(frames)
+    catalogues = [result["stars"] if use else np.empty((0, 4)) for result, use in zip(results, usable, strict=True)]
+    scales = scales_from_stars(catalogues, float(np.median([r["fwhm"] for r in results if "fwhm" in r])))
+    starry = np.mean([len(stars) > 0 for stars in catalogues], where=usable) > 0.5
+    if starry and np.isfinite(scales).sum() >= 2:
+        note, missing = "flux scale from stars", "no stars that match the other exposures': clouded, trailed or unregistrable."
+    elif np.isfinite(zero_points[usable]).mean() > 0.5:
+        scales = 10 ** (0.4 * (zero_points - np.nanmedian(zero_points)))
+        note, missing = "flux scale from its zero point", "no zero point, though most exposures have one."
+    else:
+        (scales, note), missing = _scales_from_lengths(frames, results, usable), ""
+    for frame, scale in zip(frames, scales, strict=True):
+        if not frame.problem and np.isnan(scale):
+            frame.problem = missing
+        elif not frame.problem:
+            frame.notes.append(note)
+    return np.where(usable, scales, np.nan)
+
+
+def on_reference_scale(frames: list[Frame], scales: NDArray, reference: Frame) -> tuple[NDArray, float | None]:
+    """The scales with the reference's at 1, and the headers' zero point for that scale, in its filter."""
+    usable, zero_points = np.array([not frame.problem for frame in frames]), _zero_points(frames)
+    own, stated = scales[next(k for k, frame in enumerate(frames) if frame is reference)], reference.chips[0].zero_point
+    scales = np.where(usable, scales / (own if np.isfinite(own) else scales[usable][0]), np.nan)
+    known = usable & np.isfinite(zero_points)
+    if (alike := known & [frame.band == reference.band for frame in frames]).any():
+        known = alike
+    if not known.any():
+        return scales, None
+    # Headers that repeat one nominal value know nothing of cloud, so it holds for the clearest exposures.
+    nominal = np.ptp(zero_points[known]) == 0
+    zero_point = float(np.quantile((zero_points - 2.5 * np.log10(scales))[known], 0.1 if nominal else 0.5))
+    if np.isnan(own) and stated is not None and not nominal:
+        return scales * 10 ** (0.4 * (zero_point - stated)), stated
+    return scales, zero_point

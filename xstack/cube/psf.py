@@ -43,6 +43,13 @@ def psf_fwhm(psf: NDArray) -> float:
     return FWHM_PER_SIGMA * float(sigma if np.isfinite(sigma) else guess)
 
 
+def psf_elongation(psf: NDArray) -> float:
+    """The ratio of the axes of its bright part."""
+    light = np.maximum(psf - 0.2 * psf.max(), 0).ravel()
+    low, high = np.linalg.eigvalsh(np.cov(np.indices(psf.shape).reshape(2, -1), aweights=light, ddof=0)) + 1 / 12
+    return float(np.sqrt(high / low))
+
+
 def psf_shoulder(psf: NDArray) -> float:
     """The mean of the two pixels beside the peak, over the peak, along the sharper axis."""
     padded = np.pad(psf, 1)

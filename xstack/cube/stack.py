@@ -29,6 +29,7 @@ class Stack:
     noise: NDArray
     flux_scale: NDArray
     psf: NDArray
+    band: NDArray  # a number for each filter
     fwhm: float
     footprints: NDArray
     detector_boxes: NDArray  # the footprints before any cropping, in which `to_detector` is scaled
@@ -66,7 +67,7 @@ class Stack:
     def within(self, box: Box) -> "Stack":
         """The part in a box. Positions keep their meaning, and pixels are read as quickly as from the whole."""
         kept = box.meets(self.footprints)
-        names = ("layers", "mjd_utc", "exposure_h", "noise", "flux_scale", "psf", "detector_boxes", "to_detector")
+        names = ("layers", "mjd_utc", "exposure_h", "noise", "flux_scale", "psf", "band", "detector_boxes", "to_detector")
         footprints = np.clip(self.footprints[kept], np.repeat(box[::2], 2), np.repeat(box[1::2], 2))
         return replace(self, footprints=footprints, **{name: getattr(self, name)[kept] for name in names})
 
@@ -95,6 +96,7 @@ def stack_of(cube: xr.Dataset, *, differenced: bool = False) -> Stack:
     for name in ("mjd_utc", "noise", "flux_scale", "fwhm"):
         if not (np.isfinite(small[name].values) & (small[name].values > 0)).all():
             raise InputError(f"The cube's {name!r} must be a positive number for every usable exposure.")
+    bands = {row["file"]: row.get("band") for row in cube.attrs.get("exposures", [])}
     return Stack(
         image=windows_of(cube, "image"),
         weight=windows_of(cube, "weight"),
@@ -106,6 +108,7 @@ def stack_of(cube: xr.Dataset, *, differenced: bool = False) -> Stack:
         noise=small.noise.values,
         flux_scale=small.flux_scale.values,
         psf=small.psf.values.astype(np.float32),
+        band=np.unique([bands.get(str(file)) or "" for file in small.file.values], return_inverse=True)[1],
         fwhm=float(np.median(small.fwhm.values)),
         footprints=np.clip(boxes[layers], 0, np.repeat(shape, 2)),
         detector_boxes=boxes[layers],

@@ -1,7 +1,7 @@
 """Remove the static sky, pixel by pixel.
 
 Each pixel's light curve is fitted as `sum_k design[i, k] * T_k`. Term 0 follows transparency. The others
-follow the ways in which the PSF changes, and a prior as wide as the local starlight confines them to stars,
+follow the ways in which the PSF and the filter change, and a prior as wide as the local starlight confines them to stars,
 so blank sky pays for one term only.
 """
 
@@ -20,6 +20,7 @@ _EXPOSURES_PER_TERM = 5
 OUTLIER, BRIGHT_OUTLIER, DARK_CONTRAST = 4.5, 3.5, 4.0  # sigmas; and times the other side's scatter
 SMOOTHING = 0.45  # a Gaussian's sigma, in FWHM
 _STAR_ERROR, _WORST_CHANGE = 0.02, 0.2  # of the starlight
+_COLOUR = 1.0  # of the starlight
 _PIXELS_IN_ERROR = 4  # that err together, which the filter then adds up
 _BLOCK = 64
 _ZERO, _ONE, _PER_STEP = np.float32(0), np.float32(1), np.float32(1 / WEIGHT_STEPS)
@@ -33,30 +34,33 @@ class StaticSky:
     inverse_precision: NDArray  # the variance of the template; 0 where it has no data
 
 
-def _seeing_modes(psf: NDArray, response: NDArray) -> tuple[NDArray, NDArray, NDArray]:
+def _seeing_modes(psf: NDArray, band: NDArray, response: NDArray) -> tuple[NDArray, NDArray, NDArray]:
     """The mean PSF, each exposure's weighted difference from it, and the modes that there are exposures to fit."""
     flat = psf.reshape(len(psf), -1).astype(float)
     mean = response**2 @ flat / (response**2).sum()
-    changes = response[:, None] * (flat - mean)
+    # A star's colour changes its light from filter to filter, just as the seeing does from hour to hour.
+    colours = _COLOUR * mean.max() * (band[:, None] == np.unique(band)) / np.sqrt(2)
+    colours -= response**2 @ colours / (response**2).sum()
+    changes = response[:, None] * np.column_stack([flat - mean, colours])
     sample = changes[:: max(1, len(changes) // 200)]
     count = min(MOST_TERMS - 1, len(psf) // _EXPOSURES_PER_TERM)
     return mean, changes, np.linalg.svd(sample, full_matrices=False)[2][:count]
 
 
-def seeing_design(psf: NDArray, response: NDArray) -> NDArray:
+def seeing_design(psf: NDArray, band: NDArray, response: NDArray) -> NDArray:
     """The regressors (exposure, term), given each exposure's response to flux in units of its noise."""
-    mean, changes, modes = _seeing_modes(psf, response)
+    mean, changes, modes = _seeing_modes(psf, band, response)
     terms = changes @ modes.T * np.abs(modes).max(axis=1, initial=0) / mean.max()
     return np.column_stack([response, terms]).astype(np.float32)
 
 
-def star_errors(psf: NDArray, response: NDArray) -> NDArray:
+def star_errors(psf: NDArray, band: NDArray, response: NDArray) -> NDArray:
     """The variance that unit starlight adds to each exposure, because the fit cannot follow it exactly.
 
     A star's wings grow steeply with the seeing, so the error is larger where that is unusual. With few
     exposures, it is mostly the changes of the PSF for which no term can be spared.
     """
-    mean, changes, modes = _seeing_modes(psf, response)
+    mean, changes, modes = _seeing_modes(psf, band, response)
     unfitted = ((changes - changes @ modes.T @ modes) ** 2).sum(axis=1) / (mean**2).sum()
     power = (psf**2).sum(axis=(1, 2))
     wider = np.log(np.median(power) / power) / 2

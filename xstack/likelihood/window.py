@@ -45,11 +45,11 @@ class NoiseModel:
 
     @cached_property
     def design(self) -> NDArray:
-        return seeing_design(self.stack.psf, self.response.astype(float))
+        return seeing_design(self.stack.psf, self.stack.band, self.response.astype(float))
 
     @cached_property
     def star_errors(self) -> NDArray:
-        return star_errors(self.stack.psf, self.response)
+        return star_errors(self.stack.psf, self.stack.band, self.response)
 
     @property
     def halo(self) -> int:

@@ -1,0 +1,185 @@
+"""Choose the reference exposure, give every other a first place on its grid, and find a canvas for them all."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xstack.cube.astrometry import Sky, grid_points, tangent_wcs
+from xstack.cube.boxes import Box
+from xstack.cube.chain import Chain, place_by_stars
+from xstack.cube.exposure import Job, Slot
+from xstack.cube.frame import Frame
+from xstack.cube.matching import common_shift
+from xstack.cube.prepare import Preparation
+from xstack.cube.register import WCS_ERROR, Placement, joined, place_by_wcs, unplaced
+from xstack.cube.selection import require_enough
+from xstack.cube.stars import Stars
+from xstack.errors import InputError
+from xstack.tasks import Runner
+from xstack.workspace import Arrays
+
+_ANCHOR_TRIES = 6
+_LEAST_OVERLAP = 0.4  # with the anchor. Exposures with less are registered in a chain.
+_MOST_BENT = 0.02
+UNMATCHED = "unregistrable: no WCS, and no stars that match the other exposures'."
+
+
+@dataclass(frozen=True)
+class Layout:
+    reference: Frame
+    wcs: str  # of the grid
+    job: Job
+    slots: list[Slot]
+
+
+def _placement_task(wcs: str, frame: Frame) -> Arrays:
+    try:
+        placements = [place_by_wcs(chip, wcs) for chip in frame.chips]
+    except InputError as error:
+        return {"problem": str(error)}
+    return {"problem": "", "points": [[each.detector, each.reference] for each in placements]}
+
+
+def _stars_task(prepare: Preparation, slot: Slot) -> Arrays:
+    """An exposure's stars, brightest first, where its placements put them. None, if it cannot be read."""
+    found = []
+    for chip, placement in zip(slot.frame.chips, slot.placements, strict=True):
+        with suppress(InputError):
+            if stars := prepare(slot.frame, chip).stars:
+                found.append(replace(stars, xy=placement.to_reference(stars.xy)))
+    if not found:
+        return {}
+    order = np.argsort(-np.concatenate([stars.snr for stars in found]), kind="stable")
+    columns = {name: np.concatenate([getattr(stars, name) for stars in found])[order] for name in ("xy", "snr", "isolated")}
+    return {**columns, "fwhm": np.median([stars.fwhm for stars in found])}
+
+
+def _stars_of(slots: list[Slot], prepare: Preparation, runner: Runner) -> list[Stars | None]:
+    results = runner.map("Finding stars", _stars_task, prepare, slots)
+    return [Stars(r["xy"], r["snr"], r["isolated"], float(r["fwhm"])) if "xy" in r else None for r in results]
+
+
+def _grid_wcs(reference: Frame, frames: list[Frame]) -> str:
+    """The reference's own WCS, unless its distortion runs wild where the other detectors or exposures are."""
+    chip, sky = reference.chips[0], Sky(reference.wcs)
+    size = np.array(chip.shape[::-1])
+    middle = (size[None] - 1) / 2
+    plain = tangent_wcs(sky.to_sky(middle)[0], middle[0], sky.jacobian(middle)[0])
+    for frame in [frame for frame in frames if frame.wcs][:: max(1, len(frames) // 3)]:
+        for other in frame.chips:
+            corners = Sky(other.wcs).to_sky(grid_points(Box(0, other.shape[0], 0, other.shape[1]), 2))
+            straight = Sky(plain).to_pixels(corners)
+            far = (np.abs(straight - middle) > size).any(axis=1)
+            if far.any() and not (np.hypot(*(sky.to_pixels(corners) - straight).T) < _MOST_BENT * np.hypot(*(straight - middle).T))[far].all():
+                reference.notes.append("its distortion does not hold so far out, so x and y are on a plain tangent plane")
+                return plain
+    return reference.wcs
+
+
+def _shift(ours: Stars | None, theirs: Stars | None, reach: float) -> NDArray | None:
+    return common_shift(ours.xy, theirs.xy, reach, max(1.0, theirs.fwhm / 2)) if ours and theirs else None
+
+
+def _choose_anchor(slots: list[Slot], prepare: Preparation, runner: Runner) -> tuple[Slot, Stars | None] | None:
+    """The reference exposure, unless it shows few stars and one of a few others shows many more.
+
+    None if the next two exposures both find the reference's stars far from where its WCS puts them.
+    """
+    tries = [slots[index] for index in np.unique(np.linspace(0, len(slots) - 1, _ANCHOR_TRIES).astype(int))]
+    found = _stars_of(slots[:2], prepare, runner)
+
+    def far(stars: Stars | None) -> bool:
+        return (shift := _shift(found[0], stars, np.inf)) is not None and np.abs(shift).max() >= WCS_ERROR
+
+    if len(slots) > 2 and far(found[1]) and far(*_stars_of(slots[2:3], prepare, runner)):
+        return None
+    found = found[:1]
+    if found[0] is None or len(found[0].xy) < 20:
+        found += _stars_of(tries[1:], prepare, runner)
+    counts = np.array([len(stars.xy) if stars else 0 for stars in found])
+    best = int(np.argmax(counts >= counts.max() / 2))
+    if best and (stars := found[best]) and (shift := _shift(found[0], stars, WCS_ERROR)) is not None:
+        return tries[0], replace(stars, xy=stars.xy - shift)  # The grid stays the reference's own.
+    return tries[best], found[best]
+
+
+def _overlap(box: Box, other: Box) -> float:
+    sides = np.minimum(box, other)[1::2] - np.maximum(box, other)[::2]
+    return float(np.maximum(sides, 0).prod() / np.prod(box.shape))
+
+
+def _chained(slots: list[Slot], anchor: Slot, stars: Stars, prepare: Preparation, runner: Runner) -> list[Slot]:
+    """Settle the anchor, and those exposures that its stars alone cannot register."""
+    whole = joined(anchor.placements)
+    loose = [
+        slot for slot in slots
+        if len(slot.placements) == 1 and (not slot.frame.wcs or _overlap(slot.placements[0].footprint, whole.footprint) < _LEAST_OVERLAP)
+    ]
+    loose.sort(key=lambda slot: abs(slot.index - anchor.index))
+    settled = {anchor.index: replace(anchor, settled="the other exposures are registered on its stars")}
+    chain, bare = Chain(stars.xy, stars.snr, anchor.placements[0]), [replace(slot, placements=[unplaced(slot.frame.chips[0])]) for slot in loose]
+    for slot, own in zip(loose, _stars_of(bare, prepare, runner), strict=True):
+        if own and (found := chain.place(slot.frame, own, slot.placements[0] if slot.frame.wcs else None)):
+            settled[slot.index] = replace(slot, placements=[found[0]], settled=found[1])
+        elif not slot.frame.wcs:
+            slot.frame.problem = UNMATCHED
+        elif own and _overlap(slot.placements[0].footprint, chain.last.footprint) < _LEAST_OVERLAP:
+            chain.extend(slot.placements[0], own)  # New sky, where its WCS is the best that there is.
+    return [settled.get(slot.index, slot) for slot in slots]
+
+
+def _by_wcs(frames: list[Frame], prepare: Preparation, runner: Runner) -> tuple[str, list[Slot], Stars | None]:
+    usable = require_enough(frames)
+    reference = next(frame for frame in usable if frame.wcs)
+    wcs, slots = _grid_wcs(reference, usable), list[Slot]()
+    for frame, result in zip(usable, runner.map("Placing", _placement_task, wcs, usable), strict=True):
+        frame.problem = str(result["problem"])
+        if not frame.problem:
+            slots.append(Slot(len(slots), frame, [Placement(*points) for points in result["points"]]))
+    require_enough(frames)
+    located = [slot for slot in slots if slot.frame.wcs]
+    chosen = (located[0], None) if prepare.reading.differenced else _choose_anchor(located, prepare, runner)
+    if chosen is None:
+        reference.problem = f"mispointed: its stars are over {WCS_ERROR} px from where its WCS puts them."
+        return _place(frames, prepare, runner)
+    if (stars := chosen[1]) is not None:
+        return wcs, _chained(slots, chosen[0], stars, prepare, runner), stars
+    for slot in slots:
+        slot.frame.problem = "" if slot.frame.wcs else UNMATCHED
+    return wcs, slots, None
+
+
+def _place(frames: list[Frame], prepare: Preparation, runner: Runner) -> tuple[str, list[Slot], Stars | None]:
+    """The grid's WCS, the exposures' places, and the anchor's stars."""
+    usable = require_enough(frames)
+    if usable[0].wcs or 2 * sum(bool(frame.wcs) for frame in usable) >= len(usable):
+        return _by_wcs(frames, prepare, runner)
+    for frame in usable:
+        frame.chips = frame.chips[:1]
+    slots = [Slot(index, frame, [unplaced(frame.chips[0])]) for index, frame in enumerate(usable)]
+    found = [] if prepare.reading.differenced else _stars_of(slots, prepare, runner)
+    stars = {index: each for index, each in enumerate(found) if each}
+    if 3 * len(stars) >= len(usable):
+        placed = place_by_stars(usable, stars)
+    else:
+        note, shape = "no WCS and no stars, so taken to be aligned already", usable[0].chips[0].shape
+        placed = {slot.index: (slot.placements[0], note) for slot in slots if slot.frame.chips[0].shape == shape}
+    for slot in slots:
+        slot.frame.problem = "" if slot.index in placed else UNMATCHED
+    slots = [replace(slots[index], placements=[placement], settled=note) for index, (placement, note) in placed.items()]
+    return slots[0].frame.wcs if slots else "", slots, stars.get(min(placed, default=-1))
+
+
+def lay_out(frames: list[Frame], prepare: Preparation, runner: Runner) -> Layout:
+    wcs, slots, stars = _place(frames, prepare, runner)
+    require_enough(frames)
+    slots = [replace(slot, index=index) for index, slot in enumerate(slot for slot in slots if not slot.frame.problem)]
+    boxes = np.array([placement.footprint for slot in slots for placement in slot.placements])
+    canvas = Box(*(int(edge) for edge in (boxes[:, 0].min(), boxes[:, 1].max(), boxes[:, 2].min(), boxes[:, 3].max())))
+    if stars and not all(slot.settled for slot in slots):
+        canvas = canvas.grown(WCS_ERROR)  # Room for the stars to move an exposure.
+    reference = next(slot.frame for slot in slots if slot.frame.wcs or not wcs)
+    prepare = replace(prepare, fwhm=stars.fwhm if stars else 0.0)
+    return Layout(reference, wcs, Job(prepare, canvas, stars.xy if stars else None), slots)
