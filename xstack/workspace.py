@@ -114,7 +114,7 @@ def _open(root: Location, wanted: dict[str, Any], token: str, *, overwrite: bool
         )
     if record and (found := record.get("job", {})) != wanted:
         if not (overwrite and "name" in record):
-            changed = ", ".join(key for key in wanted if found.get(key) != wanted[key])
+            changed = ", ".join(key for key in wanted | found if found.get(key) != wanted.get(key))
             raise InputError(
                 f"{root} holds an interrupted run with other settings ({changed}). "
                 "Repeat those settings to resume it, or start afresh with --overwrite."

@@ -220,8 +220,54 @@ def test_each_planted_fake_is_lost_where_it_should_be(tmp_path):
     lost = dict(zip(fakes["id"], fakes["lost_at"], strict=True))
     assert lost.pop("flaring") in ("halves_disagree", "few_exposures")
     assert lost == {name: case[0] for name, case in cases.items() if name != "flaring"}
-    assert grid.n_injected.sum() == len(cases) and grid.notes == []
+    assert grid.n_injected.sum() == len(cases) and "4 of the 11" in grid.notes[0]
     assert xstack.collapse(grid).n_injected.sum() == fakes["counted"].sum() == len(cases) - 4
+
+
+def test_fakes_in_two_visits_are_not_joined_to_each_other(tmp_path):
+    class Visits(Night):
+        hours = np.r_[np.arange(6), 150 + np.arange(4)] / 50 - 1.53
+
+    night = Visits((256, 256), 10, span_h=3.06, stars_per_mpx=500)
+    flux = 50 / night.snr_per_count
+    xstack.completeness(write(night, tmp_path), pixels(3, 10), flux=(flux, flux), fakes=150, output=tmp_path / "run")
+    fakes = fakes_of(tmp_path / "run")
+    assert fakes["recovered"][fakes["coverage"] > 0.999].mean() > 0.95
+
+
+def test_three_exposures_keep_movers_well_above_the_threshold(tmp_path):
+    night = Night((300, 300), 3, span_h=3, fwhm=3.0, stars_per_mpx=400, seed=1)
+    flux = np.array([12, 22]) / night.snr_per_count
+    xstack.completeness(write(night, tmp_path), pixels(3, 10), flux=flux, fakes=100, output=tmp_path / "run")
+    fakes = fakes_of(tmp_path / "run")
+    assert fakes["recovered"][fakes["coverage"] > 0.999].mean() > 0.93
+
+
+def test_fakes_under_a_bright_mover_are_merged_and_never_recovered(tmp_path):
+    night = Night((40, 60), 16, fwhm=3.0, seed=2)
+    frames, flux = write(night, tmp_path, [mover(night, 30, 20, 6, 0, 700)]), np.array([1, 100]) / night.snr_per_count
+    xstack.completeness(
+        frames, pixels(5, 7, [260, 280]), flux=flux, fakes=200, differenced=True, output=tmp_path / "run"
+    )
+    fakes = fakes_of(tmp_path / "run")
+    under = fakes[np.hypot(fakes["x"].value - 30, fakes["y"].value - 20) < 6]
+    assert len(under) > 5 and set(under["lost_at"]) <= {"merged", "threshold"} and "merged" in under["lost_at"]
+    assert (fakes["lost_at"] == "screen").sum() <= 2
+
+
+@pytest.mark.parametrize("angle", ["90:90", "80:100"])
+def test_too_little_for_an_ossos_file_is_a_note(white, tmp_path, capsys, angle):
+    assert (
+        main(f"completeness {white.encoding['source']} --rate 1:4 --angle {angle} --fakes 9 -o {tmp_path}".split()) == 0
+    )
+    assert "No OSSOS files" in capsys.readouterr().out and not list(tmp_path.glob("*.eff"))
+
+
+def test_a_grid_beside_the_candidates_of_another_search_says_so(white, tmp_path):
+    xstack.search(white, pixels(2, 8), output=tmp_path)
+    for threshold in (None, 9):
+        grid = xstack.completeness(white, pixels(2, 8), fakes=5, threshold=threshold, output=tmp_path, overwrite=True)
+        assert any("not theirs" in note for note in grid.notes) == bool(threshold)
 
 
 def test_a_careless_screen_is_blamed(white, tmp_path):
@@ -277,6 +323,8 @@ def test_grids_add_in_the_cells_that_they_share(white):
     assert single.sizes["mag"] == 1 and single.n_injected.sum() == 60
     with pytest.raises(xstack.InputError, match="share no cell of mag"):
         xstack.add_grids([first, single])
+    with pytest.raises(xstack.InputError, match="same fakes"):
+        xstack.add_grids([first, first])
 
 
 def test_a_recipe_measures_each_field_and_adds_them(tmp_path):

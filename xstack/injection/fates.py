@@ -70,8 +70,16 @@ def _probe(context: Context, task: _Probe) -> Arrays:
         tracks[k] = climb(cutouts, night, task.states[k])
     snr = np.where(np.isnan(task.known), tracks["snr"], task.known)
     if (close := np.isnan(task.known) & (snr > context.design.threshold - _DOUBT)).any():
-        snr[close] = refine_tracks(context, tracks[close], np.zeros(close.sum(), crossing_dtype(len(stack))))["snr"]
-    return {"snr": snr, "weight": np.minimum(weights, 1) @ stack.share, "count": np.count_nonzero(weights, axis=1)}
+        refined = refine_tracks(context, tracks[close], np.zeros(close.sum(), crossing_dtype(len(stack))))
+        snr[close], tracks["state"][close] = refined["snr"], refined["state"]
+    moved = np.linalg.norm(positions(tracks["state"] - task.states, stack.hours), axis=2) @ stack.share
+    snr[np.isnan(task.known) & (moved > MATCH_FWHM * stack.fwhm / 2)] = np.nan  # That was another source's light.
+    return {
+        "snr": snr,
+        "clipped": tracks["snr"],
+        "weight": np.minimum(weights, 1) @ stack.share,
+        "count": np.count_nonzero(weights, axis=1),
+    }
 
 
 def _overshadowed(stack: Stack, states: NDArray, snr: NDArray, followed: NDArray) -> NDArray:
@@ -99,18 +107,19 @@ def _why_unseen(found: Found, fakes: NDArray, seen: NDArray, runner: Runner) -> 
         _Probe(xxhash.xxh3_128_hexdigest(states[k].tobytes() + known[k].tobytes()), states[k], known[k]) for k in parts
     ]
     results = runner.map("Tracing lost fakes", _probe, context, tasks)
-    snr, weight, count = (
+    snr, clipped, weight, count = (
         np.concatenate([each[name] for each in results])[np.concatenate(parts).argsort()]
-        for name in ("snr", "weight", "count")
+        for name in ("snr", "clipped", "weight", "count")
     )
     ideal = fakes["flux"] * snr_per_count(model) * np.sqrt(design.metric.kept_at(np.hypot(*states[:, 2:].T)))
     coverage = seen @ stack.share
+    snr = np.where(np.isnan(snr), ideal * np.sqrt(weight), snr)
 
     def would_pass(had: NDArray, whole: NDArray | float) -> NDArray:
         return (had < (1 - _NOTABLE_LOSS) * whole) & (snr + ideal * (np.sqrt(whole) - np.sqrt(had)) >= threshold)
 
     faint, merged = snr < threshold, np.zeros(len(states), bool)
-    merged[~faint] = _overshadowed(stack, states[~faint], snr[~faint], found.followed)
+    merged[~faint] = _overshadowed(stack, states[~faint], np.minimum(snr, clipped)[~faint], found.followed)
     causes = {
         "off_field": seen.sum(axis=1) < stack.least_exposures,
         "outside_bank": design.outside(stack, states),
@@ -124,13 +133,9 @@ def _why_unseen(found: Found, fakes: NDArray, seen: NDArray, runner: Runner) -> 
 
 def _is_real(fakes: NDArray, tracks: NDArray, threshold: float) -> NDArray:
     """Whether each track has a real object's light: more than its fake's, and enough to be accepted without it."""
-    ratio = tracks["flux"] / fakes["flux"]
+    ratios = (tracks["flux"] / fakes["flux"])[tracks["snr"] > 1.5 * threshold]
     # Fakes that were planted upstream may all be brighter than their table says.
-    scale = (
-        max(1.0, float(np.median(ratio[tracks["snr"] > 2 * threshold])))
-        if (tracks["snr"] > 2 * threshold).sum() >= 10
-        else 1.0
-    )
+    scale = max(1.0, float(np.quantile(ratios, 0.25))) if len(ratios) >= 5 else 1.0
     own = scale * fakes["flux"] * 10 ** (0.2 * fakes["amplitude"])
     return tracks["flux"] - own > np.maximum(own, (threshold - 1) * tracks["flux_err"])
 

@@ -152,8 +152,20 @@ def add_grids(grids: Sequence[xr.Dataset]) -> xr.Dataset:
         raise InputError("Give one or more grids with the same dimensions. Magnitudes and fluxes do not mix.")
     if "flux" in counts[0].dims and len({grid.attrs.get("zero_point") for grid in grids} - {None}) > 1:
         raise InputError("These grids are in counts, with different zero points. Make them in magnitudes to add them.")
+    origins = [
+        repr([grid.attrs.get(key) for key in ("inputs", "field_box", "proposal", "settings")])
+        for grid in grids
+        if "inputs" in grid.attrs
+    ]
+    if len(set(origins)) < len(origins):
+        raise InputError("Two of the grids hold the same fakes, which would count twice. Use another --seed.")
+    before = sum(int(part.n_injected.sum()) for part in counts)
     for dim in counts[0].dims:
         counts = _shared_cells(counts, dim)
+    if dropped := before - sum(int(part.n_injected.sum()) for part in counts):
+        log.warning(
+            "%d of %d fakes are in cells that some grid lacks, and not in the sum. Give all one range.", dropped, before
+        )
     total = xr.concat(counts, "grid", coords="minimal", compat="override", join="exact").sum("grid")
     areas = [grid.attrs.get("area_deg2") for grid in grids]
     if None not in areas:

@@ -12,6 +12,7 @@ from xstack.injection.curves import PIVOT, counted, groups
 
 BANDS = tuple("grizuBVRI")
 _MOST_VERTICES, _MOST_RANGES, _MOST_BINS = 40, 10, 30  # The Fortran's arrays, which it fills unchecked.
+_FEWEST_BINNED = 100
 
 
 def _line(key: str, *values: float) -> str:
@@ -61,12 +62,16 @@ def _function(fits: Table, m: NDArray, found: NDArray) -> list[str]:
             "square": ("square", (fit["c"], fit["m0"], fit["w1"])),
         }[fit["form"]]
         return [f"function= {name}", _line(f"{name}_param", fit["plateau"], *values), _line("mag_lim", fit["m50"])]
+    if len(m) < _FEWEST_BINNED:
+        raise InputError(f"There are too few fakes for an efficiency ({fits['note'][0]}). Raise --fakes.")
     middle, share = np.array([(m[part].mean(), found[part].mean()) for part in groups(m, _MOST_BINS)]).T
+    last = np.flatnonzero(share >= share.max() / 2)[-1]
+    around = slice(last, last + 2)
     return [
         *_comment(f"No fit ({fits['note'][0]}). The simulator detects nothing beyond the last magnitude."),
         "function= lookup",
         *(_line("lookup_param", *point) for point in zip(middle, share, strict=True)),
-        _line("mag_lim", middle[share >= share.max() / 2][-1]),
+        _line("mag_lim", np.interp(-share.max() / 2, -share[around], middle[around])),
     ]
 
 
@@ -74,7 +79,11 @@ def _ranges(fake: dict[str, NDArray], curves: QTable, edges: NDArray) -> list[st
     fits, lines = Table(curves.as_array()), []
     parts = [(*ends, fake["range"] == i) for i, ends in enumerate(pairwise(edges))]
     tables = np.split(np.arange(len(fits)), len(edges))
-    if len(parts) > _MOST_RANGES:
+    thin = (
+        np.isnan(fits["aic"][rows]).all() and part[2].sum() < _FEWEST_BINNED
+        for part, rows in zip(parts, tables, strict=False)
+    )
+    if len(parts) > _MOST_RANGES or any(thin):
         parts, tables = [(edges[0], edges[-1], fake["range"] >= 0)], tables[-1:]
     for (low, high, chosen), rows in zip(parts, tables, strict=False):
         m, found = fake["m"][chosen], fake["recovered"][chosen]
@@ -93,7 +102,7 @@ def eff_texts(
         raise InputError("The OSSOS simulator works in magnitudes, and there is no zero point. Give --zero-point.")
     if band not in BANDS:
         raise InputError(f"The OSSOS simulator has no band {band!r}. Choose one of {' '.join(BANDS)}.")
-    if edges[0] == edges[-1] or not directions[0][1]:
+    if edges[0] == edges[-1] or not (directions and directions[0][1]):
         raise InputError("No orbit has exactly one rate or direction. Search a range of each to export to OSSOS.")
     fake = counted(fakes)
     body = [

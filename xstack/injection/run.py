@@ -1,6 +1,8 @@
 """A completeness run: draw or read the fakes, search, count, fit and write."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -11,6 +13,7 @@ from dask.base import tokenize
 from numpy.typing import NDArray
 
 from xstack.api import Job, Search, Source, open_job, provenance
+from xstack.candidates.table import read_table
 from xstack.cube.astrometry import Sky
 from xstack.cube.inputs import fingerprint
 from xstack.errors import InputError
@@ -110,6 +113,20 @@ def _plain_rows(table: QTable) -> list[dict[str, Any]]:
     return [{name: value if value == value else None for name, value in row} for row in rows]
 
 
+def _cautions(table: QTable, job: Job) -> Iterator[str]:
+    if outside := int((~table["counted"]).sum()):
+        yield f"{outside} of the {len(table)} fakes lie beyond the field or the ranges asked for, and are left out of the fits."
+    ratios = (table["found_flux"] / table["flux"])[table["found_snr"] > 1.5 * table.meta["threshold"]]
+    if table.meta["proposal"] is None and len(ratios) >= 5 and abs(np.log(ratio := np.median(ratios))) > 0.15:
+        yield f"The planted fakes were found {ratio:.2f} times as bright as their table says. Check its zero point."
+    with suppress(FileNotFoundError, ValueError):
+        beside = read_table(job.work.root.parent).meta
+        same = job.asked.motion.describe().items() <= beside.get("settings", {}).items()
+        same &= sorted(beside.get("inputs", {}).values()) == sorted(table.meta["inputs"].values())
+        if not (same and abs(beside.get("threshold", 0) - table.meta["threshold"]) < 0.01):
+            yield "The candidates in this folder came from other exposures or settings, so this grid is not theirs."
+
+
 def measure(job: Job, asked: Measurement) -> Results:
     injection, stack, zero_point = asked.injection, job.stack, job.zero_point
     brightness, field = asked_brightness(injection, zero_point), Field(stack)
@@ -138,6 +155,7 @@ def measure(job: Job, asked: Measurement) -> Results:
     table.meta.update(provenance(job, plan.summary), settings=asked.settings, proposal=described, notes=notes)
     table.meta.update(_field_summary(field, job.wcs), axis=brightness.axis, passes=int(fakes["pass"][-1]) + 1)
     table.meta.update(rate_unit=axes[1].unit, rate_edges=axes[1].edges.tolist(), mjd_utc=stack.epoch_mjd_utc)
+    notes += _cautions(table, job)
     curves = fit_curves(table)
     try:
         survey = survey_files(table, curves, field, sector, injection.band)

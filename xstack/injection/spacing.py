@@ -4,6 +4,7 @@ A fake is tried at random places until it fits. Distances wrap around the box, s
 other, and each fake's position is exactly uniform however full the pass becomes.
 """
 
+from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from xstack.simd import kernel
 _TRIES = 300
 _APART, _APART_PER_DEX = 9.0, 3.0  # sigmas of the PSF: as far as peeling and vetting look; more for bright wings
 _MOST_TAKEN = 0.05  # S/N that one fake's imprint on the static sky may take from another
+_MOST_JOINED = 0.64  # of the information, that one track may find on two fakes together
 _WINGS = 1.3  # Real PSFs overlap as a Gaussian this much wider does.
 
 
@@ -25,6 +27,8 @@ class _Rules(NamedTuple):
     last_h: float
     sigma: float
     static: bool
+    fastest: float  # px/h, of the bank
+    visits: NDArray  # pairs of times near which much of the information lies
 
 
 @kernel
@@ -43,13 +47,36 @@ def _through_the_sky(dx: float, dy: float, own: NDArray, other: NDArray, rules: 
 
 
 @kernel
+def _share_near(hour: float, drift: float, rules: _Rules) -> float:
+    """What a track collects of a source that it meets at `hour`, and leaves at `drift` px/h."""
+    total = 0.0
+    for i in range(len(rules.hours)):
+        total += rules.share[i] * np.exp(-((drift * (rules.hours[i] - hour) / (2 * rules.sigma)) ** 2))
+    return total
+
+
+@kernel
+def _joinable(dx: float, dy: float, own: NDArray, other: NDArray, rules: _Rules) -> bool:
+    """Whether a track through one fake in one visit and the other in another would rival their own."""
+    for k in range(len(rules.visits)):
+        first, second = rules.visits[k, 0], rules.visits[k, 1]
+        vx = (dx + own[0] * first - other[0] * second) / (first - second)
+        vy = (dy + own[1] * first - other[1] * second) / (first - second)
+        if np.hypot(vx, vy) < rules.fastest:
+            ours = _share_near(first, np.hypot(vx - own[0], vy - own[1]), rules)
+            if ours + _share_near(second, np.hypot(vx - other[0], vy - other[1]), rules) > _MOST_JOINED:
+                return True
+    return False
+
+
+@kernel
 def _disturb(dx: float, dy: float, own: NDArray, other: NDArray, rules: _Rules) -> bool:
     """For two fakes (dx, dy) apart at the epoch, each given as (vx, vy, S/N, room, reach)."""
     if dx * dx + dy * dy > (own[4] + other[4]) ** 2:
         return False
     vx, vy = own[0] - other[0], own[1] - other[1]
     hour = min(max(-(dx * vx + dy * vy) / (vx * vx + vy * vy + 1e-30), rules.first_h), rules.last_h)
-    if np.hypot(dx + vx * hour, dy + vy * hour) < own[3] + other[3]:
+    if np.hypot(dx + vx * hour, dy + vy * hour) < own[3] + other[3] or _joinable(dx, dy, own, other, rules):
         return True
     return rules.static and max(own[2], other[2]) * _through_the_sky(dx, dy, own, other, rules) > _MOST_TAKEN
 
@@ -88,17 +115,27 @@ def _place(fakes: NDArray, size: NDArray, cells: NDArray, rules: _Rules, random:
     return xy, passes
 
 
+def _rules(metric: Metric, ends_h: NDArray, fastest: float) -> _Rules:
+    static, none = bool(metric.kept.min() < 1), np.empty((0, 2))
+    rules = _Rules(metric.hours, metric.share, float(ends_h[0]), float(ends_h[1]), metric.sigma, static, fastest, none)
+    times = np.quantile(metric.hours, (np.arange(6) + 0.5) / 6, weights=metric.share, method="inverted_cdf")
+    # Where times are evenly spread, no track can leave one fake for another and keep much of both.
+    pairs = [
+        (first, second)
+        for first, second in permutations(np.unique(times), 2)
+        for drift in [_APART * metric.sigma / abs(first - second)]
+        if _share_near(first, drift, rules) + _share_near(second, drift, rules) > _MOST_JOINED
+    ]
+    return rules._replace(visits=np.reshape(pairs, (-1, 2)))
+
+
 def spread(
     velocity: NDArray, snr: NDArray, size: NDArray, metric: Metric, ends_h: NDArray, random: np.random.Generator
 ) -> tuple[NDArray, NDArray]:
     """Each fake's (x, y) in a box of `size`, and its pass. `ends_h` are the first and last times."""
-    speed = np.hypot(*velocity.T)
-    room = (
-        metric.sigma * (_APART + 2 * _APART_PER_DEX * np.log10(np.maximum(snr / 10, 1))) + speed * metric.exposure_h
-    ) / 2
-    reach = speed * np.abs(ends_h).max() + room
+    speed, wings = np.hypot(*velocity.T), 2 * _APART_PER_DEX * np.log10(np.maximum(snr / 10, 1))
+    rules = _rules(metric, ends_h, float(speed.max()) + 4 * metric.margin)
+    room = (metric.sigma * (_APART + wings) + speed * metric.exposure_h) / 2
+    reach = speed * np.abs(ends_h).max() + room + rules.fastest * np.abs(np.diff(rules.visits)).max(initial=0) / 2
     cells = np.clip(size // (2 * reach.max()), 1, 1024).astype(np.int64)
-    rules = _Rules(
-        metric.hours, metric.share, float(ends_h[0]), float(ends_h[1]), metric.sigma, bool(metric.kept.min() < 1)
-    )
     return _place(np.column_stack([velocity, snr, room, reach]), size, cells, rules, random)

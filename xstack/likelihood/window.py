@@ -99,7 +99,8 @@ def filter_window(model: NoiseModel, exposures: NDArray, image: NDArray, weight:
     if not model.stack.differenced:
         # A slow bright mover digs a trough in the template, which would pass for scatter and hide it.
         star_snr = sky.starlight * float(np.median(response / model.stack.psf_norm[exposures]) / 2)
-        excess = np.minimum(excess, 4 + (_WORST_STAR_ERROR * star_snr) ** 2)
+        most = 1.4 if len(model.stack) == 3 else 4  # Among three, so does any mover that is too faint to clip.
+        excess = np.minimum(excess, most + (_WORST_STAR_ERROR * star_snr) ** 2)
     return Window(exposures, image, weight, 1 / np.sqrt(np.maximum(excess, 1)), sky.starlight)
 
 

@@ -91,7 +91,7 @@ def completeness(grid: Any, folder: str) -> str:
     lost = ", ".join(f"{count} at {stage}" for stage, count in about["lost_at"].items())
     lines = [_columns(rows, formats), *([f"No fit: {fits[-1]['note']}."] if fits[-1]["note"] else [])]
     lines.append(
-        f"Recovered {int(grid.n_recovered.sum())} of {int(grid.n_injected.sum())} fakes above S/N "
+        f"Recovered {int(grid.n_recovered.sum())} of {int(grid.n_injected.sum())} fakes, with a threshold of "
         f"{about['threshold']:.2f}, in {about['passes']} {'pass' if about['passes'] == 1 else 'passes'}."
         + (f" Lost {lost}." if lost else "")
     )
