@@ -115,7 +115,7 @@ def _plain_rows(table: QTable) -> list[dict[str, Any]]:
 
 def _cautions(table: QTable, job: Job) -> Iterator[str]:
     if outside := int((~table["counted"]).sum()):
-        yield f"{outside} of the {len(table)} fakes lie beyond the field or the ranges asked for, and are left out of the fits."
+        yield f"{outside} of the {len(table)} fakes lie beyond the field or the ranges, and are left out of the fits."
     ratios = (table["found_flux"] / table["flux"])[table["found_snr"] > 1.5 * table.meta["threshold"]]
     if table.meta["proposal"] is None and len(ratios) >= 5 and abs(np.log(ratio := np.median(ratios))) > 0.15:
         yield f"The planted fakes were found {ratio:.2f} times as bright as their table says. Check its zero point."
