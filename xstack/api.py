@@ -45,7 +45,7 @@ def _resolve(source: Source, reading: Reading) -> xr.Dataset | list[Location]:
             raise InputError("Give one cube, or FITS files: a cube cannot be combined with other input.")
         source = store.open_cube(paths[0])
     validate(source)
-    for name in ("fwhm", "table", "time_key", "hdu", "site"):
+    for name in ("fwhm", "table", "time_key", "hdu", "site", "stars", "bias", "dark", "flat"):
         if getattr(reading, name) not in (None, source.attrs.get("made_from", {}).get(name)):
             raise InputError(f"--{name.replace('_', '-')} applies when FITS files are read. Ingest them again with it.")
     return source

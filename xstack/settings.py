@@ -81,8 +81,9 @@ class Reading:
     def __post_init__(self) -> None:
         _require_between(self, "fwhm", 0.5, 50)
         _require_between(self, "zero_point", -50, 100)
-        if self.table is not None:
-            object.__setattr__(self, "table", str(self.table))
+        for name in ("table", "stars", "bias", "dark", "flat"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, str(getattr(self, name)))
 
 
 @dataclass(frozen=True, kw_only=True)

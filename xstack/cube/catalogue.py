@@ -15,8 +15,18 @@ from xstack.paths import Location
 from xstack.tables import Column, read_rows
 
 _COLUMNS = (
-    Column("ra", ("ra_deg", "radeg", "raj2000", "ra_icrs", "ramean", "alpha_j2000", "coord_ra"), unit="deg", limits=(-180, 360)),
-    Column("dec", ("dec_deg", "dedeg", "dej2000", "decj2000", "de_icrs", "decmean", "delta_j2000", "coord_dec"), unit="deg", limits=(-90, 90)),
+    Column(
+        "ra",
+        ("ra_deg", "radeg", "raj2000", "ra_icrs", "ramean", "alpha_j2000", "coord_ra"),
+        unit="deg",
+        limits=(-180, 360),
+    ),
+    Column(
+        "dec",
+        ("dec_deg", "dedeg", "dej2000", "decj2000", "de_icrs", "decmean", "delta_j2000", "coord_dec"),
+        unit="deg",
+        limits=(-90, 90),
+    ),
     Column("x", unit="pix"),
     Column("y", unit="pix"),
     Column("mag", ("magnitude",), unit="mag", limits=(-30, 100)),
@@ -40,7 +50,9 @@ def read_catalogue(path: Location) -> Catalogue:
     names = next((pair for pair in (("ra", "dec"), ("x", "y")) if all(name in rows for name in pair)), None)
     if names is None:
         raise InputError(f"{path} needs the columns ra and dec, in degrees, or x and y, and for a zero point mag.")
-    if not ("mag" in rows or "other_mag" in rows) and (others := [name for name in rows.ignored if "mag" in name.lower()]):
+    if not ("mag" in rows or "other_mag" in rows) and (
+        others := [name for name in rows.ignored if "mag" in name.lower()]
+    ):
         raise InputError(f"{path}: call the column of magnitudes to use `mag`. It has {', '.join(others[:6])}.")
     positions, mag = np.column_stack([rows[name] for name in names]), rows["mag" if "mag" in rows else "other_mag"]
     mag = np.where(np.abs(mag) < 50, mag, np.nan)  # 99 is a placeholder.

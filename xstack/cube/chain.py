@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from xstack.cube.register import WCS_ERROR, Placement, register, unplaced, within
 from xstack.cube.frame import Frame
+from xstack.cube.register import WCS_ERROR, Placement, register, unplaced, within
 from xstack.cube.selection import MAIN_SHARE, main_field
 from xstack.cube.stars import Stars
 
@@ -30,7 +30,9 @@ class Chain:
         self.extend(found[0], stars)
         middle = found[0].reference.mean(axis=0) - found[0].detector.mean(axis=0)
         turn = np.degrees(np.angle((found[0].reference[1] - found[0].reference[0]) @ [1, 1j]))
-        return found[0], f"registered on {found[1]} stars: {np.hypot(*middle):.1f} px from the reference, turned {turn:.2f} degrees"
+        return found[
+            0
+        ], f"registered on {found[1]} stars: {np.hypot(*middle):.1f} px from the reference, turned {turn:.2f} degrees"
 
     def extend(self, placement: Placement, stars: Stars) -> None:
         self.last, xy = placement, placement.to_reference(stars.xy)
@@ -45,7 +47,10 @@ class Chain:
 
 def _from_root(root: int, others: list[int], frames: list[Frame], stars: dict[int, Stars]) -> Placed:
     start = unplaced(frames[root].chips[0])
-    chain, placed = Chain(stars[root].xy, stars[root].snr, start), {root: (start, "the other exposures are registered on its stars")}
+    chain, placed = (
+        Chain(stars[root].xy, stars[root].snr, start),
+        {root: (start, "the other exposures are registered on its stars")},
+    )
     for tried, index in enumerate(others):
         if found := chain.place(frames[index], stars[index], None):
             placed[index] = found

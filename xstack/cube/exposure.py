@@ -125,7 +125,12 @@ def _measure(job: Job, slot: Slot, chip: Chip, guess: Placement, prepared: Prepa
     fill_holes(planes.image, sky.weight)
     notes = [*notes, registration, psf_note]
     notes.append("variance estimated from the sky" if planes.variance is None else "variance from the file")
-    return _Measured(placement, None if psf is None else psfs.to_canvas(psf, placement.to_detector(3).linear_part()), catalogue, notes)
+    return _Measured(
+        placement,
+        None if psf is None else psfs.to_canvas(psf, placement.to_detector(3).linear_part()),
+        catalogue,
+        notes,
+    )
 
 
 def _gain_ratio(chip: Chip, sky: Background, first: Chip, first_sky: Background) -> float:
@@ -167,7 +172,9 @@ def _ingest(job: Job, slot: Slot) -> Arrays:
         cause = "a difference image has no stars" if job.prepare.reading.differenced else "too few stars"
         raise InputError(f"no PSF: {cause}, and the file gives none. Give --fwhm or --table.")
     radius = max(len(psf) // 2 for psf, _ in known)
-    psf = np.average([psfs.resized(psf, radius) for psf, _ in known], 0, [count for _, count in known]).astype(np.float32)
+    psf = np.average([psfs.resized(psf, radius) for psf, _ in known], 0, [count for _, count in known]).astype(
+        np.float32
+    )
     placement, stars = joined([part.placement for part in parts]), np.concatenate([part.stars for part in parts])
     to_detector = placement.to_detector(3)
     return {
@@ -182,7 +189,7 @@ def _ingest(job: Job, slot: Slot) -> Arrays:
         "sample": sample,
         "footprint": placement.footprint,
         "to_detector": to_detector.coefficients,
-        "checksum": checksum(frame),
+        "checksum": checksum(frame.file),
     }
 
 

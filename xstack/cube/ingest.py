@@ -15,18 +15,18 @@ import xxhash
 from astropy.utils.exceptions import AstropyWarning
 
 from xstack.cube import photometry, quality, store
-from xstack.cube.calibration import calibration_files
-from xstack.cube.catalogue import Catalogue, read_catalogue, tie_to_catalogue
-from xstack.cube.layout import Layout, lay_out
-from xstack.cube.prepare import prepare
-from xstack.cube.selection import require_enough, select
 from xstack.cube.boxes import even_size
+from xstack.cube.calibration_plan import calibration_files, prepare_calibration
+from xstack.cube.catalogue import Catalogue, read_catalogue, tie_to_catalogue
 from xstack.cube.exposure import exposure_task
 from xstack.cube.frame import SCIENCE, Frame
 from xstack.cube.inputs import fingerprint
+from xstack.cube.layout import Layout, lay_out
 from xstack.cube.listing import read_frames
+from xstack.cube.prepare import Preparation, with_patterns
 from xstack.cube.psf import resized
 from xstack.cube.schema import LARGEST_CHUNK
+from xstack.cube.selection import require_enough, select
 from xstack.cube.table import psf_files
 from xstack.errors import InputError
 from xstack.paths import Location, files_under, is_file, is_local, locate, remove
@@ -58,13 +58,19 @@ class _Survey:
 
 
 def _lay_out(frames: list[Frame], reading: Reading, runner: Runner, folder: Location) -> Layout:
-    return lay_out(frames, prepare(frames, select(frames), reading, runner, folder), runner)
+    calibration = prepare_calibration(frames, reading, runner, folder / "masters")
+    prepare = with_patterns(Preparation(reading, calibration), select(frames), runner, folder / "patterns")
+    return lay_out(frames, prepare, runner)
 
 
 def _tie(catalogue: Catalogue, survey: _Survey) -> _Survey:
     """Take the WCS and the zero point from the user's stars, as the richest exposure of the right filter shows them."""
     reference = survey.layout.reference
-    usable = [(slot.frame, result) for slot, result in zip(survey.layout.slots, survey.results, strict=True) if not slot.frame.problem]
+    usable = [
+        (slot.frame, result)
+        for slot, result in zip(survey.layout.slots, survey.results, strict=True)
+        if not slot.frame.problem
+    ]
     frame, result = max(usable, key=lambda pair: (pair[0].band == reference.band, len(pair[1]["stars"])))
     stars = result["stars"][:, :3] / [1, 1, result["flux_scale"]]
     wcs, zero_point, note = tie_to_catalogue(catalogue, stars, survey.wcs, float(result["fwhm"]))
@@ -76,7 +82,9 @@ def _tie(catalogue: Catalogue, survey: _Survey) -> _Survey:
     return replace(survey, wcs=wcs, zero_point=zero_point)
 
 
-def _measure(frames: list[Frame], layout: Layout, catalogue: Catalogue | None, runner: Runner, draft: Location | None) -> _Survey:
+def _measure(
+    frames: list[Frame], layout: Layout, catalogue: Catalogue | None, runner: Runner, draft: Location | None
+) -> _Survey:
     """Run every exposure's task, set aside the poor ones, and put the rest on one flux scale."""
     results = runner.map("Ingesting", exposure_task, layout.job, layout.slots, draft)
     placed = [slot.frame for slot in layout.slots]
@@ -103,7 +111,10 @@ def _accounts(frames: list[Frame], survey: _Survey | None) -> list[dict[str, Any
         cause = [f"set aside: {frame.problem}"] if frame.problem else []
         accounts.append(
             {
-                **{name: getattr(frame, name) for name in ("file", "mjd_utc", "exposure_s", "ra", "dec", "kind", "band")},
+                **{
+                    name: getattr(frame, name)
+                    for name in ("file", "mjd_utc", "exposure_s", "ra", "dec", "kind", "band")
+                },
                 "has_wcs": bool(frame.wcs),
                 **{name: value if np.isfinite(value) else None for name, value in values.items()},
                 **{name: getattr(chip, name, None) for name in ("zero_point", "gain")},
@@ -129,7 +140,9 @@ def describe_files(files: list[Location], reading: Reading, runner: Runner) -> l
         shared = runner.resources.scratch or (tempfile.gettempdir() if runner.cluster is None else ".")
         scope.callback(remove, folder := locate(shared) / f"xstack-{uuid.uuid4().hex}")
         try:
-            return _accounts(frames, _measure(frames, _lay_out(frames, reading, runner, folder), catalogue, runner, None))
+            return _accounts(
+                frames, _measure(frames, _lay_out(frames, reading, runner, folder), catalogue, runner, None)
+            )
         except InputError as error:
             for frame in frames:
                 frame.notes.append(f"not measured, as these files make no stack: {error}")

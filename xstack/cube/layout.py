@@ -52,7 +52,9 @@ def _stars_task(prepare: Preparation, slot: Slot) -> Arrays:
     if not found:
         return {}
     order = np.argsort(-np.concatenate([stars.snr for stars in found]), kind="stable")
-    columns = {name: np.concatenate([getattr(stars, name) for stars in found])[order] for name in ("xy", "snr", "isolated")}
+    columns = {
+        name: np.concatenate([getattr(stars, name) for stars in found])[order] for name in ("xy", "snr", "isolated")
+    }
     return {**columns, "fwhm": np.median([stars.fwhm for stars in found])}
 
 
@@ -72,8 +74,15 @@ def _grid_wcs(reference: Frame, frames: list[Frame]) -> str:
             corners = Sky(other.wcs).to_sky(grid_points(Box(0, other.shape[0], 0, other.shape[1]), 2))
             straight = Sky(plain).to_pixels(corners)
             far = (np.abs(straight - middle) > size).any(axis=1)
-            if far.any() and not (np.hypot(*(sky.to_pixels(corners) - straight).T) < _MOST_BENT * np.hypot(*(straight - middle).T))[far].all():
-                reference.notes.append("its distortion does not hold so far out, so x and y are on a plain tangent plane")
+            if (
+                far.any()
+                and not (
+                    np.hypot(*(sky.to_pixels(corners) - straight).T) < _MOST_BENT * np.hypot(*(straight - middle).T)
+                )[far].all()
+            ):
+                reference.notes.append(
+                    "its distortion does not hold so far out, so x and y are on a plain tangent plane"
+                )
                 return plain
     return reference.wcs
 
@@ -114,12 +123,17 @@ def _chained(slots: list[Slot], anchor: Slot, stars: Stars, prepare: Preparation
     """Settle the anchor, and those exposures that its stars alone cannot register."""
     whole = joined(anchor.placements)
     loose = [
-        slot for slot in slots
-        if len(slot.placements) == 1 and (not slot.frame.wcs or _overlap(slot.placements[0].footprint, whole.footprint) < _LEAST_OVERLAP)
+        slot
+        for slot in slots
+        if len(slot.placements) == 1
+        and (not slot.frame.wcs or _overlap(slot.placements[0].footprint, whole.footprint) < _LEAST_OVERLAP)
     ]
     loose.sort(key=lambda slot: abs(slot.index - anchor.index))
     settled = {anchor.index: replace(anchor, settled="the other exposures are registered on its stars")}
-    chain, bare = Chain(stars.xy, stars.snr, anchor.placements[0]), [replace(slot, placements=[unplaced(slot.frame.chips[0])]) for slot in loose]
+    chain, bare = (
+        Chain(stars.xy, stars.snr, anchor.placements[0]),
+        [replace(slot, placements=[unplaced(slot.frame.chips[0])]) for slot in loose],
+    )
     for slot, own in zip(loose, _stars_of(bare, prepare, runner), strict=True):
         if own and (found := chain.place(slot.frame, own, slot.placements[0] if slot.frame.wcs else None)):
             settled[slot.index] = replace(slot, placements=[found[0]], settled=found[1])

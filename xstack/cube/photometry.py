@@ -71,7 +71,10 @@ def flux_scales(frames: list[Frame], results: list[Arrays]) -> NDArray:
     scales = scales_from_stars(catalogues, float(np.median([r["fwhm"] for r in results if "fwhm" in r])))
     starry = np.mean([len(stars) > 0 for stars in catalogues], where=usable) > 0.5
     if starry and np.isfinite(scales).sum() >= 2:
-        note, missing = "flux scale from stars", "no stars that match the other exposures': clouded, trailed or unregistrable."
+        note, missing = (
+            "flux scale from stars",
+            "no stars that match the other exposures': clouded, trailed or unregistrable.",
+        )
     elif np.isfinite(zero_points[usable]).mean() > 0.5:
         scales = 10 ** (0.4 * (zero_points - np.nanmedian(zero_points)))
         note, missing = "flux scale from its zero point", "no zero point, though most exposures have one."

@@ -1,8 +1,8 @@
 """From a detector's pixels in a file to sky with no background, its weights and its stars."""
 
 from collections.abc import Iterator
-from itertools import islice
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from xstack.cube import pattern
 from xstack.cube.background import Background, remove_background
-from xstack.cube.calibration import Calibration, prepare_calibration
+from xstack.cube.calibration import Calibration
 from xstack.cube.frame import Chip, Frame
 from xstack.cube.planes import Planes, read_planes
 from xstack.cube.psf import psf_fwhm
@@ -88,19 +88,20 @@ def _pattern_task(shared: tuple[Preparation, Location], sample: _Sample) -> Arra
     return {"files": [pattern.PatternFile(folder / f"{sample.number}.npy").write(learnt)]}
 
 
-def prepare(frames: list[Frame], usable: list[Frame], reading: Reading, runner: Runner, folder: Location) -> Preparation:
-    """Make the masters of any calibration frames, and learn what pattern they leave. Both are kept in `folder`."""
-    preparation = Preparation(reading, prepare_calibration(frames, reading, runner, folder / "masters"))
+def with_patterns(preparation: Preparation, frames: list[Frame], runner: Runner, folder: Location) -> Preparation:
+    """Learn the pattern that calibration leaves on each detector, if it has one, and keep it in `folder`."""
     detectors: dict[Detector, list[tuple[Frame, Chip]]] = {}
-    for frame in [] if reading.differenced else usable:
+    for frame in [] if preparation.reading.differenced else frames:
         for chip in frame.chips:
             detectors.setdefault((chip.name, chip.shape), []).append((frame, chip))
     samples = {
-        detector: _Sample(number, [images[k] for k in np.unique(np.linspace(0, len(images) - 1, pattern.MOST_FRAMES).round().astype(int))])
+        detector: _Sample(
+            number,
+            [images[k] for k in np.unique(np.linspace(0, len(images) - 1, pattern.MOST_FRAMES).round().astype(int))],
+        )
         for number, (detector, images) in enumerate(detectors.items())
         if len(images) >= pattern.LEAST_FRAMES
     }
-    folder = folder / "patterns"
     results = runner.map("Looking for hot pixels", _pattern_task, (preparation, folder), list(samples.values()), folder)
     patterns = {
         detector: pattern.PatternFile(folder / f"{sample.number}.npy")

@@ -16,7 +16,9 @@ STARLESS = "clouded or badly trailed: too few stars, where the other exposures h
 def _set_aside_copies(measured: list[tuple[Frame, Arrays]]) -> None:
     """The same exposure twice, say compressed and not, would count its noise as signal."""
     for (earlier, first), (frame, second) in pairwise(measured):
-        if abs((frame.mjd_utc or 0) - (earlier.mjd_utc or 0)) < 1 / 86400 and len(first["sample"]) == len(second["sample"]):
+        if abs((frame.mjd_utc or 0) - (earlier.mjd_utc or 0)) < 1 / 86400 and len(first["sample"]) == len(
+            second["sample"]
+        ):
             ranks = [result["sample"].argsort().argsort() for result in (first, second)]
             if np.corrcoef(ranks)[0, 1] > 0.97:
                 frame.problem = f"a copy of {earlier.name}."
@@ -51,7 +53,9 @@ def judge_transparency(frames: list[Frame], scales: NDArray, lengths: NDArray) -
         if len(members) < 3:
             continue
         # The pixels may be rates, in which case the length is already allowed for.
-        dimming = np.min([2.5 * np.log10(np.median(values[members]) / values[members]) for values in (rates, scales)], axis=0)
+        dimming = np.min(
+            [2.5 * np.log10(np.median(values[members]) / values[members]) for values in (rates, scales)], axis=0
+        )
         for index, mag in zip(members, dimming, strict=True):
             if mag > MOST_CLOUD_MAG:
                 frames[index].problem = f"clouded: its stars are {mag:.1f} mag fainter than in most exposures."

@@ -103,7 +103,10 @@ def refine_on_stars(placement: Placement, stars: Stars, anchor: NDArray, reach: 
             matched &= distance / error <= max(3.0, 3 * np.median((distance / error)[matched]))
             if (matched == before).all():
                 break
-        correction, before = _best_correction(xy[matched], (anchor[nearest] - xy)[matched], error[matched], box), matched
+        correction, before = (
+            _best_correction(xy[matched], (anchor[nearest] - xy)[matched], error[matched], box),
+            matched,
+        )
     moved = correction(placement.reference)
     if np.abs(moved).max() > reach + WCS_ERROR / 2:
         return None

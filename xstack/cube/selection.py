@@ -43,7 +43,8 @@ def main_field(groups: Sequence[list[Frame]]) -> int:
     if len(ranked[0]) >= max(2, MAIN_SHARE * sum(len(group) for group in ranked if len(group) > 1)):
         return next(index for index, group in enumerate(groups) if group is ranked[0])
     shown = "; ".join(
-        f"{len(group)} from {group[0].name}" + (f" at RA {group[0].ra:.3f}, Dec {group[0].dec:+.3f}" if group[0].wcs else "")
+        f"{len(group)} from {group[0].name}"
+        + (f" at RA {group[0].ra:.3f}, Dec {group[0].dec:+.3f}" if group[0].wcs else "")
         for group in ranked[:4]
     )
     raise InputError(
@@ -67,11 +68,15 @@ def set_aside_other_fields(frames: list[Frame]) -> None:
         return
     ra, dec = np.radians(np.array([[frame.ra, frame.dec] for frame in located], float)).T
     vectors = np.column_stack([np.cos(dec) * np.cos(ra), np.cos(dec) * np.sin(ra), np.sin(dec)])
-    areas = [sum(np.hypot(*chip.shape) ** 2 * (chip.arcsec_per_px or 0) ** 2 for chip in frame.chips) for frame in located]
+    areas = [
+        sum(np.hypot(*chip.shape) ** 2 * (chip.arcsec_per_px or 0) ** 2 for chip in frame.chips) for frame in located
+    ]
     size = float(np.radians(np.sqrt(np.median(areas)) / 3600))
     _, first, place = np.unique((vectors / size * 8).round(), axis=0, return_index=True, return_inverse=True)
     pairs = KDTree(vectors[first]).query_pairs(size, output_type="ndarray")
-    count, labels = connected_components(coo_array((np.ones(len(pairs)), pairs.T), shape=(len(first),) * 2), directed=False)
+    count, labels = connected_components(
+        coo_array((np.ones(len(pairs)), pairs.T), shape=(len(first),) * 2), directed=False
+    )
     if count == 1 or _follows_something(vectors, np.array([frame.mjd_utc for frame in located]), size):
         return
     groups: list[list[Frame]] = [[] for _ in range(count)]

@@ -67,7 +67,17 @@ class Stack:
     def within(self, box: Box) -> "Stack":
         """The part in a box. Positions keep their meaning, and pixels are read as quickly as from the whole."""
         kept = box.meets(self.footprints)
-        names = ("layers", "mjd_utc", "exposure_h", "noise", "flux_scale", "psf", "band", "detector_boxes", "to_detector")
+        names = (
+            "layers",
+            "mjd_utc",
+            "exposure_h",
+            "noise",
+            "flux_scale",
+            "psf",
+            "band",
+            "detector_boxes",
+            "to_detector",
+        )
         footprints = np.clip(self.footprints[kept], np.repeat(box[::2], 2), np.repeat(box[1::2], 2))
         return replace(self, footprints=footprints, **{name: getattr(self, name)[kept] for name in names})
 
