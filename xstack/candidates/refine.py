@@ -122,6 +122,7 @@ def refine(
     a, b = tracks["curve"].sum(axis=2).T
     speed = np.hypot(*tracks["state"][:, 2:].T)
     kept = np.interp(speed, night.speeds, night.kept)
+    kept[kept < 0.8] = 1  # A slow track is fitted up from below, lest it take a star or a ghost out of the static sky.
     out["flux"] = np.maximum(a, 0) / (b + 1e-30) / kept * model.flux_unit
     waiting = np.argsort(speed, kind="stable")  # Like speeds share a stamp size.
     for _ in range(_MOST_RECUTS):
