@@ -1,6 +1,5 @@
 """World coordinates, and smooth maps from one pixel grid to another."""
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,40 +10,8 @@ from astropy.wcs.utils import wcs_to_celestial_frame
 from numpy.typing import NDArray
 
 from xstack.cube.boxes import Box
-from xstack.cube.times import number
 
-_NUMERIC = re.compile(
-    r"(CRVAL|CRPIX|CDELT|CROTA)[12]|(CD|PC)[12]_[12]|PV[12]_\d+|[AB]P?_(\d+_\d+|ORDER)|EQUINOX|L(ON|AT)POLE"
-)
-_TEXT = re.compile(r"(CTYPE|CUNIT)[12]|RADESYS|RADECSYS")
 _MAP_TOLERANCE = 0.005  # px
-
-
-def wcs_text(header: Header) -> str:
-    """The cards of a header's celestial WCS, repaired, or "" if it has none that works."""
-    cards = Header()
-    for key in header:
-        if _NUMERIC.fullmatch(key) and (value := number(header[key])) is not None:
-            cards[key] = int(value) if key.endswith("ORDER") else value
-        elif _TEXT.fullmatch(key) and not str(header[key]).lower().startswith("deg"):  # the default unit
-            cards[key.replace("RADECSYS", "RADESYS")] = str(header[key]).strip()
-    if not any(key in cards for key in ("CD1_1", "CD1_2", "CDELT1", "PC1_1")):
-        return ""
-    distortion = [key for key in cards if key.startswith("PV")]
-    for axis in ("CTYPE1", "CTYPE2"):
-        if "A_ORDER" in cards and len(cards.get(axis, "")) == 8:
-            cards[axis] += "-SIP"
-        elif cards.get(axis, "").endswith("TAN") and any(key.startswith("PV2") for key in distortion):
-            cards[axis] = cards[axis][:-3] + "TPV"  # SCAMP's polynomials, from before they had a name.
-    if cards.get("CTYPE1", "").endswith("TAN-SIP"):
-        for key in distortion:
-            del cards[key]
-    text = cards.tostring(sep="\n", endcard=False, padding=False)
-    try:
-        Sky(text).to_sky(np.zeros((1, 2)))
-    except (ValueError, KeyError, MemoryError):  # wcslib reports some bad distortions as MemoryError.
-        return ""
-    return text
 
 
 class Sky:

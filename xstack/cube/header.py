@@ -11,9 +11,10 @@ from astropy.io import fits
 
 from xstack.cube import keywords
 from xstack.cube.amplifiers import amplifiers, applied
-from xstack.cube.astrometry import Sky, wcs_text
+from xstack.cube.astrometry import Sky
 from xstack.cube.frame import Chip, Frame
 from xstack.cube.times import exposure_seconds, mid_exposure
+from xstack.cube.wcs_cards import wcs_text
 from xstack.errors import InputError, RunError
 from xstack.paths import Location, is_local, locate, store_failure
 from xstack.settings import Reading
