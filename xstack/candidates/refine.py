@@ -120,11 +120,8 @@ def refine(
     out = np.zeros(len(tracks), refined_dtype(len(model.stack)))
     out["state"], out["radius"], out["crossing"] = tracks["state"], tracks["radius"], crossings
     a, b = tracks["curve"].sum(axis=2).T
-    speed = np.hypot(*tracks["state"][:, 2:].T)
-    kept = np.interp(speed, night.speeds, night.kept)
-    kept[kept < 0.8] = 1  # A slow track is fitted up from below, lest it take a star or a ghost out of the static sky.
-    out["flux"] = np.maximum(a, 0) / (b + 1e-30) / kept * model.flux_unit
-    waiting = np.argsort(speed, kind="stable")  # Like speeds share a stamp size.
+    out["flux"] = np.maximum(a, 0) / (b + 1e-30) * model.flux_unit
+    waiting = np.argsort(np.hypot(*tracks["state"][:, 2:].T), kind="stable")  # Like speeds share a stamp size.
     for _ in range(_MOST_RECUTS):
         moved = []
         for k, pixels in zip(waiting, _read(images, out["state"][waiting], voxels), strict=True):
