@@ -15,7 +15,7 @@ LEAST_FRAMES, MOST_FRAMES = 5, 24
 _LEAST_SHARE = 0.05  # of a pixel's variance. A weaker pattern is not worth the noise of its estimate.
 _STAR_SHOULDER = 0.45  # Neighbouring pixels of any sky correlate by more than this.
 _BAND_VALUES, _HALO = 2**23, 12
-_MOST_VARIANCE = 16.0
+MOST_VARIANCE = 16.0  # A noisier pixel is replaced by its neighbours.
 
 
 def _spread(values: NDArray) -> float:
@@ -48,7 +48,7 @@ def _strength(image: NDArray, pattern: NDArray) -> float:
 def _sky_free(frames: NDArray, noise: float) -> tuple[NDArray, NDArray]:
     """Each pixel's mean over the frames in which no source is on it, and its variance over the usual."""
     count, middle = len(frames), np.median(frames, axis=0)
-    nearby = ndimage.gaussian_filter(np.clip(frames - middle, -6 * noise, 6 * noise), 1.5, axes=(1, 2))
+    nearby = ndimage.gaussian_filter(np.arcsinh((frames - middle) / (3 * noise)), 1.5, axes=(1, 2))
     darkest = np.partition(nearby, count // 9, axis=0)[count // 9]
     ranked = np.sort(np.where(nearby < darkest + 5 * _spread(nearby), frames, np.inf), axis=0)
     clear = np.isfinite(ranked).sum(axis=0)
@@ -61,20 +61,22 @@ def _sky_free(frames: NDArray, noise: float) -> tuple[NDArray, NDArray]:
     return mean * mean**2 / (mean**2 + error), unsteady
 
 
-def _without_stars(pattern: NDArray, unsteady: NDArray) -> None:
+def _without_stars(pattern: NDArray, unsteady: NDArray, noise: float) -> None:
     """Where the pointing stood still, the stars are in the pattern. Only plain hot pixels are kept there."""
-    local = ndimage.median_filter(pattern, 3)
-    blurred = ndimage.uniform_filter(local, 3)
-    sky = ndimage.binary_dilation(blurred > np.median(blurred) + 6 * _spread(blurred), iterations=3)
+    local, spread = ndimage.median_filter(pattern, 3), max(_spread(pattern), noise / 3)
+    cores = ndimage.minimum_filter(pattern, 3) > 3 * spread  # Hot pixels that happen to touch leave gaps.
+    sky = ndimage.binary_dilation(ndimage.binary_dilation(cores, iterations=8, mask=local > spread), iterations=3)
     excess = pattern - local
     pattern[sky] = np.where(excess > 2 * np.abs(local), excess, 0)[sky]
-    unsteady[sky] = 1
+    unsteady[ndimage.median_filter(unsteady, 3) > 1] = 1  # That is a star which jitters.
+    unsteady[sky] = min(1 + (spread / noise) ** 2, MOST_VARIANCE)
 
 
 def learn_pattern(images: Iterable[NDArray], shape: tuple[int, int]) -> NDArray:
     """The pattern, and the factor by which each pixel is noisier than the rest. Frames wait on the disk."""
     with tempfile.TemporaryFile() as file:
-        frames, count = np.memmap(file, np.float32, "w+", shape=(MOST_FRAMES, *shape)), 0
+        frames: NDArray = np.memmap(file, np.float32, "w+", shape=(MOST_FRAMES, *shape))
+        count = 0
         for count, image in enumerate(images, 1):
             frames[count - 1] = image
         frames, out = frames[:count], np.empty((2, *shape), np.float32)
@@ -88,7 +90,7 @@ def learn_pattern(images: Iterable[NDArray], shape: tuple[int, int]) -> NDArray:
             start = max(top - _HALO, 0)
             band = np.array(_sky_free(frames[:, start : top + rows + _HALO] / strengths, noise))
             out[:, top : top + rows] = band[:, top - start :][:, :rows]
-    _without_stars(*out)
+    _without_stars(out[0], out[1], noise)
     return out
 
 
@@ -108,5 +110,4 @@ class PatternFile:
         with reaching(self.path), self.path.open("rb") as file:
             pattern, unsteady = np.load(file)
         image -= np.float32(_strength(image, pattern)) * pattern
-        image[unsteady > _MOST_VARIANCE] = np.nan
         return unsteady

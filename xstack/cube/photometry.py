@@ -59,7 +59,8 @@ def exposure_lengths(frames: list[Frame]) -> NDArray:
 def _scales_from_lengths(frames: list[Frame], results: list[Arrays], usable: NDArray) -> tuple[NDArray, str]:
     """Counts grow with the exposure, and so does their noise. In images that were put on one scale, it falls."""
     lengths, noise = exposure_lengths(frames), np.array([result.get("noise", np.nan) for result in results], float)
-    if np.ptp(np.log(lengths[usable])) > 0.05 and np.polyfit(*np.log([lengths[usable], noise[usable]]), 1)[0] > -0.25:
+    log_length, log_noise = np.log([lengths[usable], noise[usable]])
+    if np.ptp(log_length) > 0.05 and np.polyfit(log_length, log_noise, 1)[0] > -0.25:
         return lengths, "flux scale from its exposure time"
     return np.ones(len(frames)), "flux scale taken to be 1"
 

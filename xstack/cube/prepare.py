@@ -14,6 +14,7 @@ from xstack.cube.calibration import Calibration
 from xstack.cube.frame import Chip, Frame
 from xstack.cube.planes import Planes, read_planes
 from xstack.cube.psf import psf_fwhm
+from xstack.cube.resample import fill_holes
 from xstack.cube.stars import Stars, find_stars
 from xstack.errors import InputError
 from xstack.paths import Location
@@ -52,8 +53,10 @@ class Preparation:
         noisier = fixed.subtract(planes.image) if fixed else None
         stated = psf_fwhm(planes.psf) if planes.psf is not None else chip.fwhm or self.reading.fwhm
         cell = max(_SMALLEST_CELL, round(_CELL_IN_FWHM * (self.fwhm or stated or 0)))
-        sky = remove_background(planes.image, planes.variance, cell)
+        # A pattern holds the errors of the mesh with which it was learnt, and only that mesh takes them out.
+        sky = remove_background(planes.image, planes.variance, _SMALLEST_CELL if fixed else cell)
         if noisier is not None:
+            fill_holes(planes.image, sky.weight * (noisier <= pattern.MOST_VARIANCE))
             sky.weight[:] = np.ceil(sky.weight / noisier)
             notes = [*notes, "hot pixels and other fixed pattern learnt from the exposures, and subtracted"]
         stars = None if self.reading.differenced else find_stars(planes.image, sky.weight, sky.noise)
