@@ -145,7 +145,7 @@ def _ingest(job: Job, slot: Slot) -> Arrays:
         "stars": catalogue,
         "footprint": placement.footprint,
         "to_detector": to_detector.coefficients,
-        "checksum": checksum(slot.frame.file),
+        "checksum": checksum(slot.frame),
     }
 
 

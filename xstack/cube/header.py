@@ -1,170 +1,175 @@
-"""What a FITS file says about its exposure, without reading the pixels."""
+"""What a FITS file says about its exposures, without reading the pixels."""
 
-import errno
-import io
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
-from astropy.io import fits
 
-from xstack.cube import keywords
+from xstack.cube import detectors, keywords, roles, rubin
 from xstack.cube.amplifiers import amplifiers, applied
-from xstack.cube.astrometry import Sky
-from xstack.cube.frame import Chip, Frame
-from xstack.cube.times import exposure_seconds, mid_exposure
-from xstack.cube.wcs_cards import wcs_text
-from xstack.errors import InputError, RunError
-from xstack.paths import Location, is_local, locate, store_failure
+from xstack.cube.detectors import Image
+from xstack.cube.fitsfile import open_fits
+from xstack.cube.frame import CALIBRATIONS, SCIENCE, Chip, Frame
+from xstack.cube.hdus import Hdu, list_hdus, require_sky
+from xstack.cube.layers import layer_times
+from xstack.cube.planes import LARGEST_PSF
+from xstack.cube.times import exposure_seconds
+from xstack.errors import InputError
 from xstack.settings import Reading
 
-_ROLES = {
-    "image": ("SCI", "IMAGE", "SCIENCE", "DIFF"),
-    "variance": ("VARIANCE", "VAR"),
-    "weight": ("WEIGHT", "WHT", "IVAR", "INVVAR"),
-    "error": ("ERR", "ERROR", "UNCERT", "SIGMA"),
-    "mask": ("MASK", "DQ", "FLAGS", "BPM"),
-    "psf": ("PSF",),
-}
-MOST_PIXELS = 2**30
+NAME_CARD = "XSTACKID"  # what to call an exposure whose file is temporary
+NO_LENGTH = "no exposure time, so no allowance for trailing"
 
 
-class _RemoteFile(io.RawIOBase):
-    """Keeps a store's failure, which astropy may swallow or report as a damaged file."""
-
-    mode = "rb"
-
-    def __init__(self, file: Any) -> None:
-        self._file = file
-        self.failure: Exception | None = None
-
-    def read(self, size: int = -1) -> bytes:
-        try:
-            return self._file.read(size)
-        except Exception as error:
-            self.failure = error
-            raise
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self._file.seek(offset, whence)
-
-    def seekable(self) -> bool:
-        return True
-
-    readable = seekable
+def _kind(image: Image, reading: Reading) -> str:
+    """NOIRLab's companion files differ from the image only in PRODTYPE."""
+    product = image.hdu.text("PRODTYPE") or image.primary.text("PRODTYPE")
+    if (role := roles.role_of_word(product)) in (*roles.PLANES, roles.EXTRA) and product != "FLAT":
+        return role
+    if (role := roles.role(image.hdu)) in roles.PLANES and str(reading.hdu).upper() != image.hdu.text("EXTNAME"):
+        return role
+    return keywords.kind(image.header)
 
 
-@contextmanager
-def _open_remote(path: Location) -> Iterator[_RemoteFile]:
-    try:
-        opened = path.open("rb", cache_type="readahead", block_size=2**18)
-    except Exception as error:
-        raise store_failure(path, error) from error
-    with opened:
-        file = _RemoteFile(opened)
-        try:
-            yield file
-        finally:
-            if file.failure is not None:
-                raise store_failure(path, file.failure) from file.failure
+def _chip(path: str, image: Image, name: str, exposure_s: float | None) -> Chip:
+    header, place = image.header, image.footprint
+    chip = Chip(name, {"image": (path, image.hdu.number)}, (image.hdu.shape[-2], image.hdu.shape[-1]))
+    if place is not None:
+        chip.wcs, chip.arcsec_per_px = image.wcs, place.arcsec_per_px
+    chip.fwhm, chip.zero_point = keywords.fwhm(header, chip.arcsec_per_px), keywords.zero_point(header, exposure_s)
+    chip.saturation, chip.gain = keywords.saturation(header), keywords.gain(header)
+    chip.amplifiers = amplifiers(header, chip.shape)
+    return chip
 
 
-@contextmanager
-def open_fits(path: str) -> Iterator[fits.HDUList]:
-    """Open a file. What is wrong with it becomes an `InputError`, and a store's failure a `RunError`."""
-    where = locate(path)
-    try:
-        with (
-            nullcontext(path) if is_local(where) else _open_remote(where) as file,
-            fits.open(file, do_not_scale_image_data=True) as hdus,
-        ):
-            yield hdus
-    except (InputError, RunError, MemoryError, ConnectionError, TimeoutError):
-        raise
-    except Exception as error:  # A damaged file fails anywhere in astropy, or in its decompressors.
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-            raise RunError(f"{path} cannot be read ({error.strerror}). Mend that, and run again.") from error
-        raise InputError(f"truncated, or not FITS ({str(error).split('. ')[0].rstrip('.')}).") from error
-
-
-def _role(hdu: Any) -> str | None:
-    name = str(hdu.header.get("EXTTYPE") or hdu.name).strip().upper()
-    return next((role for role, names in _ROLES.items() if name in names), None)
-
-
-def _find_planes(hdus: fits.HDUList, wanted: str | int | None) -> dict[str, int]:
-    images = {
-        index: hdu
-        for index, hdu in enumerate(hdus)
-        if hdu.is_image and len(hdu.shape) >= 2 and np.prod(hdu.shape[:-2]) == 1 and min(hdu.shape) > 0
-    }
-    if wanted is not None:
-        name = str(wanted).strip().upper()
-        chosen = [index for index, hdu in images.items() if name in (str(index), hdu.name.upper())]
-        if not chosen:
-            raise InputError(f"no two-dimensional image in HDU {wanted}. Choose another with --hdu.")
+def _frame(path: str, images: list[Image], names: dict[Hdu, str], kind: str) -> Frame:
+    header, place = images[0].header, images[0].footprint
+    frame = Frame(path, kind=kind, exposure_s=exposure_seconds(header), applied=applied(header))
+    frame.band, frame.per_second = keywords.band(header), keywords.per_second(header)
+    frame.chips = [_chip(path, image, names[image.hdu], frame.exposure_s) for image in images]
+    if frame.exposure_s is None:
+        frame.notes.append(NO_LENGTH)
+    if place is None:
+        frame.notes.append("no usable WCS")
     else:
-        named = [index for index, hdu in images.items() if _role(hdu) == "image"]
-        chosen = named or [index for index, hdu in images.items() if _role(hdu) is None]
-        if not chosen:
-            raise InputError("no two-dimensional image: the file is truncated, or holds something else.")
-    planes, science = {"image": chosen[0]}, images[chosen[0]]
-    for index, hdu in sorted(images.items(), key=lambda item: item[1].ver != science.ver):
-        if (role := _role(hdu)) and (role == "psf" or hdu.shape == science.shape):
-            planes.setdefault(role, index)
-    return planes
+        frame.ra, frame.dec = place.ra, place.dec
+    if kind == roles.EXTRA:
+        frame.problem = "holds a background, an exposure map or the like, and is not an exposure."
+    if len(images) > 1:
+        frame.notes.append(f"{len(images)} detectors")
+    return frame
 
 
-def _readable_cards(*headers: fits.Header) -> fits.Header:
-    """The cards of several headers, the first to name a keyword winning, less those that do not parse."""
-    merged = fits.Header()
-    for header in headers:
-        for card in header.cards:
-            if card.keyword not in ("", "COMMENT", "HISTORY") and card.keyword not in merged:
-                try:
-                    card.value  # noqa: B018 (parses the card)
-                except fits.VerifyError:
-                    continue
-                merged.append(card, end=True)
-    return merged
+def _add_planes(path: str, chips: dict[Hdu, Chip], hdus: list[Hdu], *, mosaic: bool) -> None:
+    others = [hdu for hdu in hdus if len(hdu.shape) > 1 and hdu not in chips]
+    for role in roles.PLANES:
+        planes = [hdu for hdu in others if roles.role(hdu) == role]
+        for image, plane in roles.pair(list(chips), planes, shared=not mosaic).items() if planes else ():
+            fitting = max(plane.shape[-2:]) <= LARGEST_PSF if role == "psf" else plane.shape[-2:] == image.shape[-2:]
+            if fitting and plane.layers in (1, image.layers):
+                chips[image].planes[role] = path, plane.number
 
 
-def read_header(path: str, reading: Reading) -> list[Frame]:
-    """Describe one file's exposures. What is wrong with one goes in its `problem` and is not raised."""
-    frame = Frame(str(path))
+def _add_archive(frame: Frame, index: int) -> None:
+    """Take the zero point and the PSF of an exposure from Rubin's pipelines."""
+    chip = frame.chips[0]
+    path, image = chip.planes["image"]
     try:
-        with open_fits(frame.file) as hdus:
-            planes = _find_planes(hdus, reading.hdu)
-            science = hdus[planes["image"]]
-            header = _readable_cards(science.header, hdus[0].header)
-            chip = Chip("", {role: (frame.file, index) for role, index in planes.items()}, science.shape[-2:])
-        if chip.shape[0] * chip.shape[1] > MOST_PIXELS:
-            raise InputError(f"claims {chip.shape[1]} x {chip.shape[0]} pixels; the limit is {MOST_PIXELS:,}.")
-        frame.chips, frame.exposure_s = [chip], exposure_seconds(header)
-        if frame.exposure_s is None:
-            frame.notes.append("no exposure time, so no allowance for trailing")
-        chip.wcs, scale = wcs_text(header), None
-        if chip.wcs:
-            sky, middle = Sky(chip.wcs), (np.array([chip.shape[::-1]]) - 1) / 2
-            points = sky.to_sky(middle + np.array([[0, 0], [1, 0], [0, 1]]))
-            scale = float(points[0].separation(points[1:]).arcsec.mean())
-            frame.ra, frame.dec = float(points.ra.deg[0]), float(points.dec.deg[0])
-        if scale is None or not scale > 0:
-            chip.wcs, frame.ra, frame.dec = "", None, None
-            frame.notes.append("no usable WCS")
-        else:
-            chip.arcsec_per_px = scale
-        chip.fwhm, chip.zero_point = keywords.fwhm(header, scale), keywords.zero_point(header, frame.exposure_s)
-        chip.saturation, chip.gain = keywords.saturation(header), keywords.gain(header)
-        chip.amplifiers, frame.applied = amplifiers(header, chip.shape), applied(header)
-        frame.kind, frame.band, frame.per_second = (
-            keywords.kind(header),
-            keywords.band(header),
-            keywords.per_second(header),
-        )
-        frame.mjd_utc, note = mid_exposure(header, reading.time_key)
-        frame.notes.append(note)
+        with open_fits(path) as hdus:
+            chip.zero_point = rubin.stored_zero_point(hdus, index) or chip.zero_point
+            rubin.stored_psf(hdus, index, image)
+        chip.planes["psf"] = path, index
     except InputError as error:
-        frame.problem = str(error)
+        frame.notes.append(f"{str(error).rstrip('.')}, so the PSF must come from the stars or the header")
+
+
+def _layers(frame: Frame, hdus: list[Hdu], images: list[Image], time_key: str | None) -> list[Frame]:
+    """A frame for each plane of three-dimensional images."""
+    image = images[0].hdu
+    if sum(length > 1 for length in image.shape[:-2]) > 1 or len({other.hdu.layers for other in images}) > 1:
+        raise InputError(f"its image is {' x '.join(map(str, image.shape[::-1]))}. Save it as x, y and time only.")
+    try:
+        mjd, lengths, note = layer_times(frame.file, hdus, image, time_key)
+        frame.notes = [*(other for other in frame.notes if other != NO_LENGTH or np.isnan(lengths).any()), note]
+    except InputError as error:
+        mjd = lengths = np.full(image.layers, np.nan)
+        frame.problem = str(error) if frame.kind == SCIENCE else ""
+    frames = []
+    for layer, (time, length) in enumerate(zip(mjd.tolist(), lengths.tolist(), strict=True)):
+        chips = [replace(chip, layer=layer) for chip in frame.chips]
+        frames.append(one := replace(frame, chips=chips, exposure_s=length if length >= 0 else frame.exposure_s))
+        if np.isfinite(time):
+            one.mjd_utc = time
+        elif frame.kind == SCIENCE:
+            one.problem = frame.problem or "the file's list of times has none for this plane."
+    return frames
+
+
+def _timed(frame: Frame, hdus: list[Hdu], images: list[Image], time_key: str | None) -> list[Frame]:
+    if images[0].hdu.layers > 1 and frame.kind in (SCIENCE, *CALIBRATIONS):
+        return _layers(frame, hdus, images, time_key)
+    frame.mjd_utc, account = images[0].time
+    if frame.mjd_utc is not None:
+        frame.notes.append(account)
+    elif frame.kind == SCIENCE:
+        frame.problem = account
     return [frame]
+
+
+def _chosen(hdus: list[Hdu], reading: Reading, kind: str) -> tuple[list[list[Image]], str]:
+    """The detectors of each exposure, and the file's kind."""
+    pictures = [hdu for hdu in hdus if len(hdu.shape) > 1]
+    images = [Image(hdu, hdus[0], reading.time_key) for hdu in detectors.candidates(pictures, None)]
+    stated = _kind(images[0], reading)
+    whole = stated not in roles.PLANES and any(roles.role(hdu) in roles.PLANES for hdu in pictures)
+    # A weight map copies its image's header, so only its name, or a plane of its own, tells what it is.
+    if kind in roles.PLANES:
+        kind = stated if whole or stated in roles.PLANES else kind
+    elif stated != SCIENCE:
+        kind = stated
+    groups = detectors.by_exposure(detectors.without_previews(images))
+    return list(map(detectors.on_distinct_sky, groups)) if kind == SCIENCE else groups, kind
+
+
+def _exposures(path: str, hdus: list[Hdu], reading: Reading, kind: str) -> list[Frame]:
+    groups, kind = _chosen(hdus, reading, kind)
+    if reading.hdu is not None and kind in (SCIENCE, *CALIBRATIONS):
+        wanted = detectors.candidates([hdu for hdu in hdus if len(hdu.shape) > 1], reading.hdu)
+        if not any(image.hdu in wanted for group in groups for image in group):
+            groups = detectors.by_exposure([Image(hdu, hdus[0], reading.time_key) for hdu in wanted])
+        picked = [[image for image in group if image.hdu in wanted][:1] for group in groups]
+    else:
+        picked = groups
+    names: dict[Hdu, str] = {}
+    for members in ([image.hdu for image in group] for group in groups):
+        names.update(zip(members, roles.chip_names(members, hdus[0]), strict=True))
+    exposures = [(_frame(path, images, names, kind), images) for images in picked if images]
+    chips = {image.hdu: chip for frame, images in exposures for image, chip in zip(images, frame.chips, strict=True)}
+    for hdu in chips if kind in (SCIENCE, *CALIBRATIONS) else ():
+        require_sky(hdu)
+    unpicked = Chip("", {}, (0, 0))  # Planes are paired with every detector, whichever is wanted.
+    _add_planes(path, {hdu: chips.get(hdu, unpicked) for hdu in names}, hdus, mosaic=len(groups[0]) > 1)
+    for index in [hdu.number for hdu in hdus if hdu.text("EXTTYPE") == rubin.INDEX][:1]:
+        _add_archive(exposures[0][0], index)
+    frames = []
+    for frame, images in exposures:
+        for one in _timed(frame, hdus, images, reading.time_key):
+            places = [images[0].hdu.number if len(exposures) > 1 else None, one.chips[0].layer]
+            one.file = str(hdus[0].get(NAME_CARD, path)) + "".join(f"[{n}]" for n in places if n is not None)
+            frames.append(one)
+    return frames
+
+
+def read_header(path: str, reading: Reading, kind: str = SCIENCE) -> list[Frame]:
+    """Describe one file's exposures. What is wrong with one goes in its `problem` and is not raised.
+
+    `kind` is what the file's name or folder says that it is.
+    """
+    try:
+        hdus = list_hdus(path)
+        if any(len(hdu.shape) > 1 for hdu in hdus):
+            return _exposures(path, hdus, reading, kind)
+        if any(hdu.is_table or hdu.shape for hdu in hdus):
+            return [Frame(path, kind="table", problem="holds a table or a list of numbers, and no image.")]
+        raise InputError("no two-dimensional image: the file is truncated, or holds something else.")
+    except InputError as error:
+        return [Frame(path, kind=kind, problem=str(error))]

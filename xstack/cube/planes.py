@@ -1,6 +1,8 @@
 """Read an exposure's pixels, with its mask and variance."""
 
 import mmap
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +10,15 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from xstack.cube.fitsfile import as_image, open_fits
 from xstack.cube.frame import Chip, Frame
-from xstack.cube.header import open_fits
+from xstack.cube.hdus import list_hdus
+from xstack.cube.masks import bad_pixels
+from xstack.cube.rubin import stored_psf
 from xstack.errors import InputError
 from xstack.paths import is_local, locate, reaching
 
-# Named mask bits (MP_* cards) that say the pixel is unusable. The rest, such as DETECTED, only describe it.
-_BAD_BITS = ("BAD", "SAT", "CR", "NO_DATA", "EDGE", "INTRP", "UNMASKEDNAN", "STREAK", "CROSSTALK")
+LARGEST_PSF = 1025
 
 
 @dataclass
@@ -24,60 +28,127 @@ class Planes:
     psf: NDArray | None
 
 
-def checksum(path: str) -> str:
-    if not is_local(where := locate(path)):
-        with reaching(where):
-            return xxhash.xxh3_128_hexdigest(where.read_bytes())
-    with where.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return xxhash.xxh3_128_hexdigest(content)
+def _stored(hdu: Any, layer: int | None) -> NDArray:
+    """One plane, as the file holds it. An image with a single plane serves every layer."""
+    outer = hdu.shape[:-2]
+    if np.prod(outer) == 1:
+        return hdu.data.reshape(hdu.shape[-2:])
+    return hdu.section[tuple(map(int, np.unravel_index(layer or 0, outer)))].reshape(hdu.shape[-2:])
 
 
-def _physical(hdu: Any) -> NDArray:
-    scale, zero, blank = hdu.header.get("BSCALE", 1), hdu.header.get("BZERO", 0), hdu.header.get("BLANK")
-    stored = hdu.data.reshape(hdu.shape[-2:])
+def _physical(stored: NDArray, header: Any) -> NDArray:
+    scale, zero, blank = header.get("BSCALE", 1), header.get("BZERO", 0), header.get("BLANK")
     # Wide integers are offset in double precision: float32 cannot hold 2**31 plus a few counts.
-    wide = stored.dtype.itemsize > 2 and zero != 0
-    values: NDArray = np.array(stored, np.float64 if wide else np.float32, order="C")
+    kind = np.float64 if stored.dtype.itemsize > 2 and zero != 0 else np.float32
     if scale != 1:
-        values *= scale
-    if zero != 0:
+        values = np.multiply(stored, scale, dtype=kind, order="C")
         values += zero
-    if blank is not None and stored.dtype.kind in "iu":
+    else:
+        values = np.add(stored, zero, dtype=kind, order="C") if zero else np.array(stored, kind, order="C")
+    if isinstance(blank, int) and stored.dtype.kind in "iu":
         values[stored == blank] = np.nan
     return values.astype(np.float32, copy=False)
 
 
-def _masked(hdu: Any) -> NDArray:
-    bits = {key[3:]: value for key, value in hdu.header.items() if key.startswith("MP_")}
-    if not bits:
-        return _physical(hdu) != 0
-    flags = hdu.data.reshape(hdu.shape[-2:]).astype(np.int64) + int(hdu.header.get("BZERO", 0))
-    return flags & sum(1 << int(bits[name]) for name in _BAD_BITS if name in bits) != 0
+def _values(hdu: Any, layer: int | None) -> NDArray:
+    return _physical(_stored(hdu, layer), hdu.header)
+
+
+def _flags(hdu: Any, layer: int | None) -> NDArray:
+    stored = _stored(hdu, layer)
+    if stored.dtype.kind == "f" or hdu.header.get("BSCALE", 1) != 1:
+        values = np.nan_to_num(np.abs(_physical(stored, hdu.header)), nan=2**31, posinf=2**31)
+        return np.ceil(np.minimum(values, 2**31)).astype(np.uint32)
+    flags = stored.astype(f"u{stored.dtype.itemsize}")
+    if zero := int(hdu.header.get("BZERO", 0)):
+        flags += zero % 256**flags.itemsize  # It wraps round, as unsigned integers in FITS do.
+    return flags
+
+
+def _image(hdu: Any, chip: Chip, *, differenced: bool) -> NDArray:
+    stored = _stored(hdu, chip.layer)
+    image = _physical(stored, hdu.header)
+    if not differenced and chip.saturation is not None:
+        image[image >= chip.saturation] = np.nan
+    if not differenced and stored.dtype.kind in "iu":
+        image[stored == np.iinfo(stored.dtype).max] = np.nan
+    return image
+
+
+def _variance(values: NDArray, role: str, image: NDArray) -> NDArray | None:
+    """Masks the image where the variance is unusable. None for a placeholder, which is so everywhere."""
+    if role == "error":
+        np.multiply(values, np.abs(values), out=values)
+    elif role == "weight":
+        np.reciprocal(values, out=values)
+    usable = (values > 0) & (values < np.inf)
+    if not usable.any():
+        return None
+    image[~usable] = np.nan
+    return values
+
+
+def _psf_of_file(path: str) -> NDArray:
+    try:
+        found = [hdu.number for hdu in list_hdus(path) if len(hdu.shape) == 2 and max(hdu.shape) <= LARGEST_PSF]
+    except InputError as error:
+        raise InputError(f"its PSF file, {path}: {error}") from error
+    if not found:
+        raise InputError(f"its PSF file, {path}, holds no image of up to {LARGEST_PSF} pixels a side.")
+    with open_fits(path) as hdus:
+        return _values(as_image(hdus[found[0]]), None)
+
+
+@contextmanager
+def _opened(chip: Chip) -> Iterator[dict[str, Any]]:
+    """The HDUs of each role's file."""
+    with ExitStack() as scope:
+        paths = dict.fromkeys(file for file, _ in chip.planes.values())
+        files = {path: scope.enter_context(open_fits(path)) for path in paths}
+        yield {role: files[file] for role, (file, _) in chip.planes.items()}
 
 
 def read_planes(frame: Frame, chip: Chip, *, differenced: bool) -> Planes:
-    with open_fits(frame.file) as hdus, np.errstate(divide="ignore", over="ignore", invalid="ignore"):
-        hdu = {role: hdus[index] for role, (_, index) in chip.planes.items()}
-        image = _physical(hdu["image"])
-        ceiling = None if differenced else chip.saturation
-        if ceiling is None and hdu["image"].data.dtype.kind in "iu" and not differenced:
-            header = hdu["image"].header
-            ceiling = np.iinfo(hdu["image"].data.dtype).max * header.get("BSCALE", 1) + header.get("BZERO", 0)
-        if ceiling is not None:
-            image[image >= ceiling] = np.nan
+    with _opened(chip) as files, np.errstate(divide="ignore", over="ignore", invalid="ignore"):
+        hdu = {role: as_image(files[role][number]) for role, (_, number) in chip.planes.items()}
+        image, variance, psf = _image(hdu["image"], chip, differenced=differenced), None, None
         if "mask" in hdu:
-            image[_masked(hdu["mask"])] = np.nan
-        variance = None
-        for role, power in (("variance", 1), ("error", 2), ("weight", -1)):
+            flags = _flags(hdu["mask"], chip.layer)
+            image[bad_pixels(flags, hdu["mask"].header, files["mask"][0].header, image)] = np.nan
+        for role in ("variance", "error", "weight"):
             if role in hdu and variance is None:
-                variance = _physical(hdu[role]) ** power
-                image[~((variance > 0) & (variance < np.inf))] = np.nan
-        psf = _physical(hdu["psf"]) if "psf" in hdu else None
-    if frame.psf_file is not None:
-        with open_fits(frame.psf_file) as hdus:
-            psf = next((_physical(hdu) for hdu in hdus if hdu.is_image and len(hdu.shape) == 2), None)
-        if psf is None:
-            raise InputError(f"its PSF file, {frame.psf_file}, holds no image.")
+                variance = _variance(_values(hdu[role], chip.layer), role, image)
+        if frame.psf_file is not None:
+            psf = _psf_of_file(frame.psf_file)
+        elif "psf" in hdu and hdu["psf"].is_image:
+            psf = _values(hdu["psf"], chip.layer)
+        elif "psf" in hdu:
+            psf = stored_psf(files["psf"], chip.planes["psf"][1], chip.planes["image"][1])
     if psf is not None and not (np.isfinite(psf).all() and psf.sum() > 0):
         raise InputError("its PSF image has no light, or has values that are not numbers.")
     return Planes(image, variance, psf)
+
+
+def _add_file(digest: Any, path: str) -> None:
+    if not is_local(where := locate(path)):
+        with reaching(where):
+            digest.update(where.read_bytes())
+        return
+    with where.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        digest.update(content)
+
+
+def checksum(frame: Frame) -> str:
+    """XXH3-128 of an exposure's files, one after another; of its own planes, if it shares a file with others."""
+    digest = xxhash.xxh3_128()
+    paths = dict.fromkeys(file for chip in frame.chips for file, _ in chip.planes.values())
+    if frame.file in paths:
+        for path in paths:
+            _add_file(digest, path)
+        return digest.hexdigest()
+    for chip in frame.chips:
+        with _opened(chip) as files:
+            for role, (_, number) in chip.planes.items():
+                if (hdu := as_image(files[role][number])).is_image:
+                    digest.update(np.ascontiguousarray(_stored(hdu, chip.layer)).data)
+    return digest.hexdigest()
