@@ -14,7 +14,7 @@ from dask.base import tokenize
 from numpy.typing import NDArray
 
 from xstack.candidates.table import RESULT, make_table, write_table
-from xstack.cube import store
+from xstack.cube import arrays, store
 from xstack.cube.chunks import ChunkFiles
 from xstack.cube.ingest import describe_files, ingest_files, signature
 from xstack.cube.inputs import Inputs, as_paths, find_files
@@ -37,6 +37,8 @@ Source = xr.Dataset | Inputs
 
 def _resolve(source: Source, reading: Reading) -> xr.Dataset | list[Location]:
     """A cube, or the FITS files from which to make one."""
+    if arrays.holds_pixels(source):
+        raise InputError("The input is not an xstack cube. Call xstack.ingest(images, output, mjd_utc=...) first.")
     if not isinstance(source, xr.Dataset):
         paths = as_paths(source)
         if not any(store.is_cube(path) for path in paths if not path.is_file()):
@@ -51,17 +53,25 @@ def _resolve(source: Source, reading: Reading) -> xr.Dataset | list[Location]:
     return source
 
 
-def ingest(inputs: Inputs, output: Name, *, overwrite: bool = False, **options: Any) -> xr.Dataset:
-    """Read FITS exposures into a Zarr cube at `output`, and open it.
+def ingest(inputs: Inputs | Any, output: Name, *, overwrite: bool = False, **options: Any) -> xr.Dataset:
+    """Read exposures into a Zarr cube at `output`, and open it.
 
-    `inputs` are files, folders or globs. `options` are those of `Reading` and `Resources`.
+    `inputs` are FITS files, folders or globs; an array of (exposure, y, x); a list of 2-D arrays or of `CCDData`; or
+    an xarray Dataset or DataArray. `options` are those of `Reading` and `Resources`, and for images in memory
+    `mjd_utc` (at mid-exposure), `exposure_s`, `wcs`, `variance` and `mask`.
     """
-    reading, resources = split_options(options, Reading, Resources)
-    files = _resolve(inputs, reading)
-    if isinstance(files, xr.Dataset):
-        raise InputError("The input is already a cube. Search it as it is.")
-    with open_runner(resources) as runner:
-        return ingest_files(files, resolve(output), reading, runner, overwrite=overwrite)
+    reading, resources, given = split_options(options, Reading, Resources, arrays.Given)
+    inputs, path = list(inputs) if isinstance(inputs, Iterator) else inputs, resolve(output)
+    with ExitStack() as scope:
+        if arrays.holds_pixels(inputs):
+            files, reading = scope.enter_context(arrays.as_files(inputs, given, reading, path))
+        elif named := [name for name, value in vars(given).items() if value is not None]:
+            raise InputError(f"{named[0]} goes with images in memory. For files, times can be given in a table.")
+        elif isinstance(found := _resolve(inputs, reading), list):
+            files = found
+        else:
+            raise InputError("The input is already a cube. Search it as it is.")
+        return ingest_files(files, path, reading, scope.enter_context(open_runner(resources)), overwrite=overwrite)
 
 
 def info(source: Source, **options: Any) -> list[dict[str, Any]]:
