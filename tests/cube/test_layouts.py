@@ -255,6 +255,7 @@ def test_a_table_gives_a_cube_its_times(tmp_path, heading, row):
     [
         ("60000.1\n60000.2\n", "2 rows.*4 planes"),
         ("mjd\n60000.1\n3/4/2023\n", "line 3"),
+        ("date\n44982.25\n", "spreadsheet"),
         ("mjd (TAI),fwhm\n60000.1,2\n", "UTC"),
         ("frame,bjd,fwhm\n1,2460000.1,2\n", "UTC"),
     ],

@@ -81,6 +81,8 @@ def _variance(values: NDArray, role: str, image: NDArray) -> NDArray | None:
         np.multiply(values, np.abs(values), out=values)
     elif role == "weight":
         np.reciprocal(values, out=values)
+    if values.min() > 0 and values.max() < np.inf:
+        return values
     usable = (values > 0) & (values < np.inf)
     if not usable.any():
         return None

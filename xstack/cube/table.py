@@ -36,14 +36,14 @@ _COLUMNS = (
     *_VALUES,
 )
 _MJD_ZERO, _LONGEST_LIST_BYTES = datetime(1858, 11, 17, tzinfo=UTC), 10**7
-_DATED = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d.*")
+_DATED = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d.*")
 
 
 def _mjd(cell: str) -> float | None:
     """An MJD, a JD or an ISO date with its time of day."""
     with suppress(ValueError):
         if _DATED.fullmatch(cell):
-            moment = datetime.fromisoformat(cell.removesuffix("UTC").strip())
+            moment = datetime.fromisoformat(cell.replace("/", "-").removesuffix("UTC").strip())
             return (moment.replace(tzinfo=moment.tzinfo or UTC) - _MJD_ZERO).total_seconds() / 86400
         days = float(cell.replace(",", "."))
         days -= 2400000.5 if days > 2400000 else 0
@@ -83,10 +83,12 @@ def _times(table: Rows) -> dict[str, list[float]]:
     cells, times = table[name].tolist(), []
     dates = table["date"].tolist() if "date" in table else [""] * len(cells)
     for index, (cell, date) in enumerate(zip(cells, dates, strict=True)):
-        if (time := _mjd(cell) or _mjd(f"{date}T{cell}")) is None and cell.lower() not in ("", "nan", "-"):
+        if (time := _mjd(cell) or _mjd(f"{date}T{cell}")) is None and cell.lower() not in ("", "nan", "n/a", "-"):
             raise InputError(
                 f"{table.where(index)}: the time is {cell[:40]!r}, not an MJD, a JD or a date like 2024-03-01T04:05:06."
             )
+        if time and name.startswith("date") and re.fullmatch(r"\d{5}([.,]\d*)?", cell):
+            raise InputError(f"{table.where(index)}: {cell} may be a spreadsheet's date. If an MJD, head it mjd_utc.")
         times.append(time or math.nan)
     return {"mjd_start" if name in _STARTS else "mjd_utc": times}
 
@@ -113,11 +115,13 @@ def read_table(path: Location) -> dict[str, Row]:
     for title in table.ignored:
         if re.search("fwhm|zero", title.lower()):
             raise InputError(f"{path}: column {title!r} must be fwhm (in pixels) or zero_point.")
-        if not times and re.search("jd|date", title.lower()):
+        if not times and re.search("jd|^date", title.lower()):
             raise InputError(f"{path}: column {title!r} must be mjd_utc, the middle of each exposure in UTC.")
     values = {**times, **{column.name: table[column.name].tolist() for column in _VALUES if column.name in table}}
     if not values:
         raise InputError(f"{path} has no column mjd_utc, exposure_s, fwhm, psf or zero_point.")
+    if not len(table):
+        raise InputError(f"{path} has a heading and no rows.")
     rows: dict[str, Row] = {}
     for index, key in enumerate(_keys(table, timed=bool(times))):
         row = {name: column[index] for name, column in values.items() if _is_given(column[index])}
