@@ -189,7 +189,7 @@ def _ingest(job: Job, slot: Slot) -> Arrays:
         "sample": sample,
         "footprint": placement.footprint,
         "to_detector": to_detector.coefficients,
-        "checksum": checksum(frame.file),
+        "checksum": checksum(frame),
     }
 
 
