@@ -69,14 +69,14 @@ class Reading:
     differenced: bool = _option(False, bool, "", "the static sky is already subtracted")
     fwhm: float | None = _option(None, float, "PX", "PSF width, where neither stars nor the file give a PSF")
     zero_point: float | None = _option(None, float, "MAG", "magnitude of one count in the reference exposure")
-    table: str | None = _option(None, str, "FILE", "table with columns file, and fwhm, psf or zero_point")
+    table: str | None = _option(None, str, "FILE", "table of the exposures' times, PSFs or zero points")
     bias: str | None = _option(None, str, "FILE|DIR", "bias frames, or their master")
     dark: str | None = _option(None, str, "FILE|DIR", "dark frames, or their master")
     flat: str | None = _option(None, str, "FILE|DIR", "flat fields, or their master")
     stars: str | None = _option(None, str, "FILE", "table of stars, for the zero point and the astrometry")
     site: str | None = _option(None, str, "CODE", "MPC observatory code, recorded in the cube")
     time_key: str | None = _option(None, str, "KEY", "header keyword that holds the time")
-    hdu: str | int | None = _option(None, str, "NAME|N", "extension that holds the image")
+    hdu: str | int | None = _option(None, str, "NAME|N", "read only this extension (default: every detector)")
 
     def __post_init__(self) -> None:
         _require_between(self, "fwhm", 0.5, 50)

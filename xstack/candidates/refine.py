@@ -129,6 +129,10 @@ def refine(
             best, stamps, used, centred = _fit(pixels, row["state"].copy(), row["flux"] / model.flux_unit, free)
             best = replace(best, snr=best.snr - crossings["borrowed"][k])
             best = replace(best, flux=best.snr / np.sqrt(best.information[0, 0]))
+            wider = model.widening(np.hypot(*best.state[2:]))
+            best = replace(
+                best, snr=best.snr / wider, information=best.information / wider**2, products=best.products / wider**2
+            )
             (a, b), curve = best.curve * free, best.curve * used
             row["state"], row["snr"], row["curve"], row["error"] = (best.state, best.snr, curve, _errors(best, used))
             row["raw_snr"] = a.sum() / np.sqrt(b.sum()) if (used != free).any() else best.snr

@@ -34,7 +34,7 @@ MEANINGS = {
     Flag.OUTSIDE_BANK: "the refined velocity is outside the range that was asked for",
     Flag.EXTENDED: "the stack shows a ridge or a patch, such as a ghost or a dust ring, and no point on it",
 }
-_SIGNIFICANCE = 3.0
+_SIGNIFICANCE, _PROOF = 3.0, 50.0
 # A source that varies by a magnitude has at least 0.57 of its mean flux in either half of the night,
 # and 0.67 outside any third.
 _HALF_RATIO, _REST_RATIO = 0.4, 0.5
@@ -150,10 +150,10 @@ def _best_place(a: NDArray, b: NDArray, xy: NDArray, radius: float) -> NDArray:
     return best
 
 
-def _stays_put(a: NDArray, b: NDArray, xy: NDArray, radius: float) -> bool:
+def _stays_put(a: NDArray, b: NDArray, xy: NDArray, radius: float, least_rest: float = 0.1) -> bool:
     """Whether the signal depends on the exposures that share one place."""
     place = _best_place(a, b, xy, radius)
-    return place.sum() > 1 and _needs(a, b, place, 0.1)
+    return place.sum() > 1 and _needs(a, b, place, least_rest)
 
 
 def vet_place(stack: Stack, state: NDArray, curve: NDArray, stamps: Stamps, excess: float) -> Flag:
@@ -169,7 +169,10 @@ def vet_place(stack: Stack, state: NDArray, curve: NDArray, stamps: Stamps, exce
     hidden = np.average(~stamps.starry, weights=b / np.maximum(stamps.remaining, 1e-12)) < least_clean
     if marginal or hidden or _stays_put(a, b, xy, radius) or _needs(a, b, stamps.starry, least_clean):
         flags |= Flag.STAR_RESIDUAL
-    if _stays_put(a, b, np.nan_to_num(on_detector).clip(-1e9, 1e9), radius):
+    # A telescope may nearly follow a bright object, and then a little information elsewhere is proof enough.
+    if _stays_put(
+        a, b, np.nan_to_num(on_detector).clip(-1e9, 1e9), radius, min(0.1, _PROOF**2 * b.sum() / a.sum() ** 2)
+    ):
         flags |= Flag.DETECTOR_FIXED
     if _needs(a, b, stamps.clipped, least_clean):
         flags |= Flag.EDGE

@@ -1,6 +1,7 @@
 """From a detector's pixels in a file to sky with no background, its weights and its stars."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from xstack.cube import pattern
+from xstack.cube import pattern, selfcal
 from xstack.cube.background import Background, remove_background
 from xstack.cube.calibration import Calibration
 from xstack.cube.frame import Chip, Frame
@@ -53,13 +54,12 @@ class Preparation:
         noisier = fixed.subtract(planes.image) if fixed else None
         stated = psf_fwhm(planes.psf) if planes.psf is not None else chip.fwhm or self.reading.fwhm
         cell = max(_SMALLEST_CELL, round(_CELL_IN_FWHM * (self.fwhm or stated or 0)))
-        # A pattern holds the errors of the mesh with which it was learnt, and only that mesh takes them out.
-        sky = remove_background(planes.image, planes.variance, _SMALLEST_CELL if fixed else cell)
+        sky = remove_background(planes.image, planes.variance, cell)
         if noisier is not None:
             fill_holes(planes.image, sky.weight * (noisier <= pattern.MOST_VARIANCE))
             sky.weight[:] = np.ceil(sky.weight / noisier)
             notes = [*notes, "hot pixels and other fixed pattern learnt from the exposures, and subtracted"]
-        stars = None if self.reading.differenced else find_stars(planes.image, sky.weight, sky.noise)
+        stars = None if self.reading.differenced else find_stars(planes.image, sky.weight, sky.noise, self.fwhm)
         return Prepared(planes, sky, stars, notes)
 
 
@@ -73,12 +73,8 @@ class _Sample:
 
 def _readable(preparation: Preparation, images: list[tuple[Frame, Chip]]) -> Iterator[NDArray]:
     for frame, chip in images:
-        try:
-            image = preparation.calibrated(frame, chip)[0].image
-            remove_background(image, None, _SMALLEST_CELL)
-        except InputError:  # It will be set aside in its turn.
-            continue
-        yield image
+        with suppress(InputError):  # It will be set aside in its turn.
+            yield preparation.calibrated(frame, chip)[0].image
 
 
 def _pattern_task(shared: tuple[Preparation, Location], sample: _Sample) -> Arrays:
@@ -87,8 +83,8 @@ def _pattern_task(shared: tuple[Preparation, Location], sample: _Sample) -> Arra
     if len(pair) < 2 or not pattern.is_patterned(*pair):
         return {}
     del pair
-    learnt = pattern.learn_pattern(_readable(preparation, images), images[0][1].shape)
-    return {"files": [pattern.PatternFile(folder / f"{sample.number}.npy").write(learnt)]}
+    learnt = selfcal.learn_pattern(_readable(preparation, images), images[0][1].shape)
+    return {"files": [pattern.PatternFile(folder / f"{sample.number}.npz").write(learnt)]}
 
 
 def with_patterns(preparation: Preparation, frames: list[Frame], runner: Runner, folder: Location) -> Preparation:
@@ -100,14 +96,17 @@ def with_patterns(preparation: Preparation, frames: list[Frame], runner: Runner,
     samples = {
         detector: _Sample(
             number,
-            [images[k] for k in np.unique(np.linspace(0, len(images) - 1, pattern.MOST_FRAMES).round().astype(int))],
+            [
+                images[k]
+                for k in np.unique(np.linspace(0, len(images) - 1, selfcal.frames_for(detector[1])).round().astype(int))
+            ],
         )
         for number, (detector, images) in enumerate(detectors.items())
-        if len(images) >= pattern.LEAST_FRAMES
+        if len(images) >= selfcal.LEAST_FRAMES
     }
     results = runner.map("Looking for hot pixels", _pattern_task, (preparation, folder), list(samples.values()), folder)
     patterns = {
-        detector: pattern.PatternFile(folder / f"{sample.number}.npy")
+        detector: pattern.PatternFile(folder / f"{sample.number}.npz")
         for (detector, sample), result in zip(samples.items(), results, strict=True)
         if len(result["files"])
     }

@@ -44,7 +44,7 @@ VARIABLES = {
     ),
     "usable": Variable(_EACH, "bool", "", "false for an exposure that was set aside"),
     "file": Variable(_EACH, "str", "", "the file that was read"),
-    "checksum": Variable(_EACH, "str", "", "XXH3-128 of that file"),
+    "checksum": Variable(_EACH, "str", "", "XXH3-128 of the files or planes that were read"),
 }
 
 

@@ -103,8 +103,8 @@ def _measure(image: NDArray, weight: NDArray, peaks: NDArray) -> NDArray:
     return shapes
 
 
-def find_stars(image: NDArray, weight: NDArray, noise: float) -> Stars | None:
-    """The sources on the stellar locus, or None if there are fewer than three."""
+def find_stars(image: NDArray, weight: NDArray, noise: float, usual_fwhm: float = 0.0) -> Stars | None:
+    """The sources on the stellar locus, or None if there are fewer than three. Other exposures have `usual_fwhm`."""
     peaks = _peaks(image, noise)
     peaks = peaks[np.argsort(-peaks[:, 2], kind="stable")[: 2 * _MOST_STARS]]
     shapes = _measure(image, weight, peaks)
@@ -117,6 +117,7 @@ def find_stars(image: NDArray, weight: NDArray, noise: float) -> Stars | None:
         return None
     # Stars share one width; galaxies, saturated stars and cosmic rays each have their own.
     size, vote = np.log(sigma[good]), np.minimum(snr[good], 50)
+    vote = np.where(FWHM_PER_SIGMA * sigma[good] < 0.55 * usual_fwhm, vote / 10, vote)  # a shower of cosmic rays
     support = np.exp(-0.5 * ((size[:, None] - size) / 0.05) ** 2) @ vote
     typical = np.exp(np.median(size[np.abs(size - size[support.argmax()]) < 0.1]))
     neighbours = xy[good]

@@ -12,6 +12,7 @@ from xstack.cube.boxes import Box
 from xstack.cube.schema import WEIGHT_STEPS
 from xstack.cube.stack import Stack
 from xstack.likelihood.filters import make_filters
+from xstack.likelihood.lasting import lasting_factors, speeds_of, stack_variances
 from xstack.likelihood.window import NoiseModel, likelihood_window
 from xstack.workspace import Arrays
 
@@ -44,11 +45,16 @@ def choose_patches(stack: Stack) -> list[Box]:
 
 def _blank_sky_task(model: NoiseModel, box: Box) -> Arrays:
     """For each exposure, the clipped sum of squared S/N on blank sky, and the number of samples."""
-    sums = np.zeros((2, len(model.stack)))
+    sums, stacks = np.zeros((2, len(model.stack))), np.zeros((3, len(speeds_of(model))))
     if (window := likelihood_window(model, box, Buffers())) is not None:
         inner = slice(model.halo, -model.halo, max(1, int(0.7 * model.stack.fwhm)))
         square = window.snr[:, inner, inner] ** 2
-        starless = window.starlight[inner, inner] * np.sqrt((model.response[window.exposures] ** 2).sum()) < 4
+        clear = (
+            window.starlight[model.halo : -model.halo, model.halo : -model.halo]
+            * np.linalg.norm(model.response[window.exposures])
+            < 4
+        )
+        starless = clear[:: inner.step, :: inner.step]
         covered = window.root[:, inner, inner] > 0.3 * WEIGHT_STEPS
         blank = covered & starless if starless.mean() > 0.1 else covered
         variance = np.full(len(square), np.inf)
@@ -57,7 +63,9 @@ def _blank_sky_task(model: NoiseModel, box: Box) -> Arrays:
             total, count = np.einsum("iyx,iyx->i", square, kept), kept.sum(axis=(1, 2))
             variance = total / np.maximum(count, 1) / _CLIPPED_VARIANCE
         sums[:, window.exposures] = variance, count
-    return {"sums": sums}
+        window.snr[:] /= np.sqrt(np.where(variance > 0, variance, 1), dtype=np.float32)[:, None, None]
+        stacks = stack_variances(model, window, clear)
+    return {"sums": sums, "stacks": stacks}
 
 
 def _combine(results: list[Arrays], samples_per_element: float) -> NDArray:
@@ -85,9 +93,10 @@ def calibrate(stack: Stack, loss: float, mapper: Mapper) -> NoiseModel:
     patches = choose_patches(stack)
     samples_per_element = max(1.0, 1.13 * (stack.fwhm / max(1, int(0.7 * stack.fwhm))) ** 2)
     for _ in range(3):
-        variance = _combine(mapper(_blank_sky_task, model, patches), samples_per_element)
+        variance = _combine(results := mapper(_blank_sky_task, model, patches), samples_per_element)
         model = replace(model, sigma=model.sigma * np.sqrt(variance))
         # The template depends on the exposures' relative weights, so a large correction is measured again.
         if stack.differenced or np.std(np.log(variance)) < 0.15:
             break
-    return replace(model, filters=make_filters(stack.psf, stack.share, loss))
+    lasting = lasting_factors(model, np.array([result["stacks"] for result in results]))
+    return replace(model, filters=make_filters(stack.psf, stack.share, loss), lasting=lasting)

@@ -23,6 +23,11 @@ class NoiseModel:
     stack: Stack
     sigma: NDArray  # counts per pixel, of the white noise that would give the same
     filters: Filters
+    lasting: NDArray | None = None  # rows of speeds, and of the factor on the variance of a stack at each
+
+    def widening(self, speed: float) -> float:
+        """How many times noisier a stack is than its exposures say."""
+        return 1.0 if self.lasting is None else float(np.sqrt(np.interp(speed, *self.lasting)))
 
     @cached_property
     def flux_unit(self) -> float:

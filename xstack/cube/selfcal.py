@@ -1,0 +1,164 @@
+"""Learn a detector's pattern from the exposures themselves, where there are no darks to do it.
+
+A first guess is the median of the frames where no source is. What that keeps of the faint stars would pass for
+motion, so pattern and sky are then fitted together, as far as the dithers or the jitter can tell them apart.
+"""
+
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from xstack.cube.astrometry import PixelMap
+from xstack.cube.background import remove_background
+from xstack.cube.boxes import Box
+from xstack.cube.frame import Chip
+from xstack.cube.pattern import CELL, MOST_VARIANCE, spread, strength_in
+from xstack.cube.register import WCS_ERROR, Placement, register, unplaced
+from xstack.cube.resample import warp
+from xstack.cube.stars import find_stars
+
+LEAST_FRAMES = 5
+_BAND_VALUES, _HALO = 2**22, 12
+_ROUNDS, _CLIP, _BRIGHT = 4, 4.0, 12.0  # sigmas: of a residual; of a star whose changes are not noise
+
+
+def frames_for(shape: tuple[int, int]) -> int:
+    """How many exposures to learn from."""
+    return int(np.clip(5e7 // (shape[0] * shape[1]), 24, 100))
+
+
+def _by_bands(function: Callable[[NDArray], NDArray], frames: NDArray) -> NDArray:
+    """Reduce frames that wait on the disk, a few rows at a time."""
+    count, height, width = frames.shape
+    rows, bands = max(4 * _HALO, _BAND_VALUES // (count * width)), []
+    for top in range(0, height, rows):
+        start = max(top - _HALO, 0)
+        bands.append(function(np.array(frames[:, start : top + rows + _HALO]))[top - start :][:rows])
+    return np.concatenate(bands)
+
+
+def _median(frames: NDArray) -> NDArray:
+    """Without NaNs, and several times as fast as NumPy's. 0 where there is nothing else."""
+    count = np.isfinite(frames).sum(axis=0, keepdims=True)
+    middles = np.take_along_axis(np.sort(frames, axis=0), np.concatenate([(count - 1) // 2, count // 2]), axis=0)
+    return np.nan_to_num(middles.mean(axis=0))
+
+
+def _clear_of_sources(residuals: NDArray) -> NDArray:
+    """Where each frame is as dark as any run of frames is. Runs show stars that are too faint for one frame."""
+    nearby = ndimage.gaussian_filter(np.arcsinh(residuals / 3), 1.5, axes=(1, 2))
+    run = max(1, len(nearby) // 8)
+    runs = sliding_window_view(nearby, run, axis=0).mean(axis=3)
+    limit = runs.min(axis=0) + 5 * spread(nearby) / np.sqrt(run)
+    lit = ndimage.maximum_filter(ndimage.binary_erosion(runs > limit, axes=(1, 2), border_value=1), 7, axes=(1, 2))
+    clear = sliding_window_view(np.pad(~lit, [(run - 1, run - 1), (0, 0), (0, 0)]), run, axis=0).any(axis=3)
+    return clear | (nearby <= np.partition(nearby, run, axis=0)[run]) & ~clear.any(axis=0)
+
+
+def _stars_in(pattern: NDArray, noise: float) -> tuple[NDArray, NDArray]:
+    """Where the pointing stood still, bright stars are in the pattern. Returns where, and their light."""
+    sharp = pattern.copy()
+    remove_background(sharp, None, CELL)
+    local, usual = ndimage.median_filter(sharp, 3), max(spread(sharp), noise / 3)
+    cores = ndimage.minimum_filter(sharp, 3) > 3 * usual  # Hot pixels that happen to touch leave gaps.
+    sky = ndimage.binary_dilation(ndimage.binary_dilation(cores, iterations=8, mask=local > usual), iterations=3)
+    return np.where(sky, min(1 + (usual / noise) ** 2, MOST_VARIANCE), 1), np.where(
+        sharp - local > 2 * np.abs(local), local, sharp
+    ) * sky
+
+
+def _first_guess(frames: NDArray) -> tuple[NDArray, NDArray, NDArray, NDArray]:
+    """Leave each frame with only its sky, over its pattern's strength.
+
+    Returns the pattern, the factor on each pixel's variance, and each frame's strength and noise.
+    """
+    sample = np.array(frames[:, :: max(1, frames[0].size // 100_000)])
+    middle = np.median(sample, axis=0)
+    strengths = np.clip([strength_in(part, middle) for part in sample], 0.1, 10).astype(np.float32)[:, None, None]
+    pattern, noise = _by_bands(lambda band: _median(band / strengths), frames), np.empty_like(strengths)
+    for index in range(len(frames)):  # A frame's own sky can be measured only once most of the pattern is out.
+        residual = frames[index] / strengths[index] - pattern
+        noise[index], frames[index] = remove_background(residual, None, CELL).noise, residual
+    change = _by_bands(lambda band: _median(np.where(_clear_of_sources(band / noise), band, np.nan)), frames)
+    unsteady, stars = _stars_in(pattern + change, float(np.median(noise)))
+    frames -= change - stars
+    return pattern + change - stars, unsteady, strengths, noise
+
+
+def _place(frames: NDArray, noise: NDArray) -> dict[int, Placement]:
+    """On the grid of the frame with the most starlight."""
+    start, weight = unplaced(Chip("", {}, frames.shape[1:])), np.ones(frames.shape[1:], np.uint16)
+    stars = {
+        k: found
+        for k, frame in enumerate(frames)
+        if (found := find_stars(ndimage.median_filter(frame, 3), weight, noise[k].item()))
+    }
+    anchor = max(stars.values(), key=lambda each: each.snr.sum()).xy if stars else np.empty((0, 2))
+    found = {k: register(start, each, anchor, 4 * WCS_ERROR) for k, each in stars.items()}
+    return {k: result[0] for k, result in found.items() if result}
+
+
+def _resampled(image: NDArray, mapping: PixelMap) -> NDArray:
+    return warp(np.array(image), np.ones(image.shape, np.uint16), mapping, Box(0, image.shape[0], 0, image.shape[1]))[0]
+
+
+def _without_sky(frames: NDArray, placed: dict[int, Placement], noise: float, out: NDArray) -> None:
+    """Fill `out` with the placed frames less their common sky. NaN on bright stars."""
+    for slot, (index, placement) in enumerate(placed.items()):
+        out[slot] = _resampled(frames[index], placement.to_detector())
+    sky = _by_bands(_median, out)
+    for slot, (index, placement) in enumerate(placed.items()):
+        own = np.nan_to_num(_resampled(sky, placement.to_reference))
+        stars = (own > 4 * noise) & (own < 10 * _BRIGHT * noise)
+        own *= np.median(frames[index][stars] / own[stars]) if stars.sum() > 20 else 1
+        out[slot] = np.where(own < _BRIGHT * noise, frames[index] - own, np.nan)
+
+
+def _mean(residuals: NDArray, noise: NDArray, factors: NDArray, prior: float) -> NDArray:
+    """Least squares on `factors`, with no frame pulling harder than a modest outlier."""
+    weights = np.isfinite(residuals) * factors / noise**2
+    clipped = np.clip(np.nan_to_num(residuals), -_CLIP * noise, _CLIP * noise)
+    return (weights * clipped).sum(axis=0) / ((weights * factors).sum(axis=0) + prior / np.median(noise) ** 2)
+
+
+def learn_pattern(images: Iterable[NDArray], shape: tuple[int, int]) -> dict[str, NDArray]:
+    """What a `PatternFile` holds."""
+    with ExitStack() as scope:
+        frames, residuals = (
+            np.asarray(
+                np.memmap(
+                    scope.enter_context(tempfile.TemporaryFile()), np.float32, "w+", shape=(frames_for(shape), *shape)
+                )
+            )
+            for _ in range(2)
+        )
+        count = 0
+        for count, image in enumerate(images, 1):
+            frames[count - 1] = np.nan_to_num(image - np.nanmedian(image[::4, ::4]), posinf=0, neginf=0)
+        pattern, unsteady, strengths, noise = _first_guess(frames := frames[:count])
+        slope, placed = np.zeros(shape, np.float32), _place(frames, noise)
+        if len(placed) >= LEAST_FRAMES:
+            residuals, own, trend = residuals[: len(placed)], noise[list(placed)], strengths[list(placed)] - 1
+            middle = np.average(trend, weights=own**-2)
+            for _ in range(_ROUNDS):
+                _without_sky(frames, placed, float(np.median(own)), residuals)
+                change = _by_bands(lambda band: _mean(band, own, np.ones_like(own), 0.5), residuals)
+                change -= ndimage.gaussian_filter(change, 8)  # Stray light and comets are in no model.
+                # Warm pixels do not all grow alike, so where the strength changes there is a second term.
+                tilt = _by_bands(lambda band: _mean(band, own, trend - middle, 0.01), residuals)
+                tilt -= ndimage.median_filter(tilt, 3)
+                pattern, slope = pattern + change - middle * tilt, slope + tilt
+                for index in range(count):
+                    frames[index] -= change + (strengths[index] - 1 - middle) * tilt
+            scatter = 2.2 * _by_bands(lambda band: _median((band / own) ** 2), residuals)
+            flickers = (scatter > 2 + 24 / len(placed)) & (ndimage.median_filter(scatter, 3) < scatter / 2)
+            unsteady = np.maximum(unsteady, scatter * flickers)
+    return {
+        name: values.astype(np.float32)
+        for name, values in {"pattern": pattern, "slope": slope, "unsteady": unsteady}.items()
+    }
