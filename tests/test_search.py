@@ -104,7 +104,10 @@ def test_one_ruined_exposure_is_set_aside(awkward, tmp_path, caplog, damage, ind
     if damage == "truncated":
         ruined.write_bytes(ruined.read_bytes()[:100_000])
     table = xstack.search(frames, awkward.motion)
-    assert list(table.meta["set_aside"]) == [str(ruined)] and ruined.name in caplog.text
+    if (damage, index) == ("bad WCS", 7):  # Its stars put it right. The reference's own WCS has to be sound.
+        assert not table.meta["set_aside"]
+    else:
+        assert list(table.meta["set_aside"]) == [str(ruined)] and ruined.name in caplog.text
     found, before = accepted(table), accepted(awkward.table)
     assert len(found) == len(before)
     assert found["rate_ra"] == pytest.approx(before["rate_ra"], abs=0.2)

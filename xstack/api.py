@@ -1,5 +1,6 @@
 """The public functions. Each command is a thin layer over one of these."""
 
+import logging
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,7 +18,7 @@ from xstack.candidates.table import RESULT, make_table, write_table
 from xstack.cube import arrays, store
 from xstack.cube.chunks import ChunkFiles
 from xstack.cube.ingest import describe_files, ingest_files, signature
-from xstack.cube.inputs import Inputs, as_paths, find_files
+from xstack.cube.inputs import Inputs, as_paths, find_files, passed_over
 from xstack.cube.schema import validate
 from xstack.cube.stack import Stack, stack_of
 from xstack.engine.plan import Plan, make_plan
@@ -31,7 +32,8 @@ from xstack.tasks import SHARE_IT, Runner, open_runner
 from xstack.version import __version__
 from xstack.workspace import Arrays, Workspace, workspace
 
-RESULT_FORMAT = 1
+log = logging.getLogger("xstack")
+RESULT_FORMAT, _MOST_LISTED = 1, 20
 Source = xr.Dataset | Inputs
 
 
@@ -53,6 +55,15 @@ def _resolve(source: Source, reading: Reading) -> xr.Dataset | list[Location]:
     return source
 
 
+def _list_passed_over(source: Any) -> None:
+    if isinstance(source, xr.Dataset) or arrays.holds_pixels(source):
+        return
+    folders = [path for path in as_paths(source) if not (path.is_file() or store.is_cube(path))]
+    if names := [name.rpartition("/")[2] for name in passed_over(folders)]:
+        more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+        log.warning("Passed over, as they are not FITS: %s%s", ascii(names[:_MOST_LISTED])[1:-1].replace("'", ""), more)
+
+
 def ingest(inputs: Inputs | Any, output: Name, *, overwrite: bool = False, **options: Any) -> xr.Dataset:
     """Read exposures into a Zarr cube at `output`, and open it.
 
@@ -71,7 +82,9 @@ def ingest(inputs: Inputs | Any, output: Name, *, overwrite: bool = False, **opt
             files = found
         else:
             raise InputError("The input is already a cube. Search it as it is.")
-        return ingest_files(files, path, reading, scope.enter_context(open_runner(resources)), overwrite=overwrite)
+        cube = ingest_files(files, path, reading, scope.enter_context(open_runner(resources)), overwrite=overwrite)
+    _list_passed_over(inputs)
+    return cube
 
 
 def info(source: Source, **options: Any) -> list[dict[str, Any]]:
@@ -81,7 +94,9 @@ def info(source: Source, **options: Any) -> list[dict[str, Any]]:
     if isinstance(found, xr.Dataset):
         return list(found.attrs["exposures"])
     with open_runner(resources) as runner:
-        return describe_files(found, reading, runner)
+        accounts = describe_files(found, reading, runner)
+    _list_passed_over(source)
+    return accounts
 
 
 def likelihood_images(cube: xr.Dataset, *, differenced: bool = False) -> xr.Dataset:
@@ -253,6 +268,7 @@ def search(
         table = candidates_of(job)
         if output:
             job.write(table)
+    _list_passed_over(source)
     return table
 
 

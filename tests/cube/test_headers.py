@@ -12,7 +12,8 @@ import xstack
 from tests.helpers import DATA, needs_data
 from xstack.cli.main import main
 from xstack.cube.astrometry import Sky
-from xstack.cube.times import exposure_seconds, mid_exposure, to_mjd_utc
+from xstack.cube.time_columns import to_mjd_utc
+from xstack.cube.times import exposure_seconds, mid_exposure
 from xstack.cube.wcs_cards import wcs_text
 
 SECOND = 1 / 86400

@@ -149,7 +149,7 @@ def test_patches_give_the_whole_search_and_resume(tmp_path, monkeypatch):
 
 
 def test_patches_of_a_mosaic_share_one_epoch_though_their_exposures_differ(tmp_path):
-    late = replace(NIGHT, centre=(359.94, 60.0), span_h=8.0, seed=7)
+    late = replace(NIGHT, centre=(359.975, 60.0), span_h=8.0, seed=7)
     write(NIGHT, tmp_path / "frames/a", [mover(NIGHT, 40, 41, 4, -3, 30)])
     write(late, tmp_path / "frames/b", [mover(late, 50, 30, -2, 3, 20)])
     (path := tmp_path / "r.toml").write_text(

@@ -1,5 +1,6 @@
 """World coordinates, and smooth maps from one pixel grid to another."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np

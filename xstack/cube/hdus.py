@@ -15,6 +15,7 @@ from xstack.errors import InputError
 MOST_PIXELS, MOST_PLANES, MOST_HDUS, MOST_CARDS = 2**30, 100_000, 10_000, 2_000_000
 _BLOCK, _MOST_HEADER_BLOCKS = 2880, 3000
 _HARMLESS_BYTES, _MOST_PACKING = 2**28, 200  # Sky, with its noise, packs tenfold at best.
+_CALIBRATED = re.compile("bias|zero|dark|flat", re.IGNORECASE)  # the only history that is kept
 _VALUE = re.compile(r"[^=]*= +(?:'((?:[^']|'')*)'|([TF])|([-+]?\d+)|([-+]?(?:\d+\.?\d*|\.\d+)(?:E[-+]?\d+)?)) *(?:/|$)")
 _PRINTABLE = bytes(code if 32 <= code < 127 else 32 if code < 32 else ord("?") for code in range(256))
 
@@ -78,7 +79,9 @@ class Hdu:
         for other in inherited:
             cards.update({key: card for key, card in other.cards.items() if key not in cards})
         merged = Hdu(self.number, cards)
-        readable = (card for key, card in cards.items() if _VALUE.match(card) or merged.get(key) is not None)
+        readable = (
+            card for key, card in cards.items() if key == "HISTORY" or _VALUE.match(card) or merged.get(key) is not None
+        )
         return fits.Header.fromstring("".join(readable))
 
 
@@ -96,6 +99,8 @@ def _read_cards(file: Any, block: bytes) -> dict[str, str]:
                     cards[key] = card
             elif card.startswith("CONTINUE") and key and len(cards[key]) < _BLOCK:
                 cards[key] += card
+            elif card.startswith("HISTORY") and _CALIBRATED.search(card):
+                key, cards["HISTORY"] = "", cards.get("HISTORY", "")[-_BLOCK:] + card
             elif card.startswith("END     "):
                 return cards
             else:

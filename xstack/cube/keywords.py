@@ -5,9 +5,11 @@ import re
 
 from astropy.io.fits import Header
 
+from xstack.cube.cards import card_text, first_number, number
 from xstack.cube.frame import SCIENCE
 from xstack.cube.instruments import known
-from xstack.cube.times import card_text, exposure_seconds, first_number, number, stated_seconds
+from xstack.cube.lengths import stated_seconds
+from xstack.cube.times import exposure_seconds
 
 # In order of trust, each with whether it is for one count a second where its comment does not say.
 _ZERO_POINTS = {

@@ -9,9 +9,11 @@ import numpy as np
 from astropy.io.fits import Header
 from numpy.typing import NDArray
 
+from xstack.cube.cards import number
 from xstack.cube.fitsfile import as_image, open_fits
 from xstack.cube.hdus import Hdu
-from xstack.cube.times import exposure_seconds, number, to_mjd_utc
+from xstack.cube.time_columns import to_mjd_utc
+from xstack.cube.times import exposure_seconds
 from xstack.errors import InputError
 
 _TIME = re.compile(r"JD|DATE|EPOCH|(?<![A-Z])(UTC?|TAI|TT|TDB)|(?<![A-Z])(MID|OBS|START|END)?TIME|T(MID|START|STOP)")

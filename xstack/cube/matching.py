@@ -1,6 +1,7 @@
 """Find how one list of stars lies on another, with no first guess."""
 
 from itertools import combinations
+from math import comb
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from scipy.spatial import KDTree
 from scipy.special import bdtrc
 
-_CHANCE = 0.01  # that unrelated lists pass for a match
+_CHANCE = 0.02  # that unrelated lists pass for a match
 _ROUNDS = ((10, 14), (22, 40))  # stars of each list whose triangles are compared
 _MOST_TRIED, _MOST_CHECKED = 3000, 40
 
@@ -83,8 +84,8 @@ def match_blindly(xy: NDArray, anchor: NDArray, tolerance: float, scale_error: f
         counts = ((np.diff(found, prepend=-1) > 0) & (found < len(anchor))).sum(axis=1)
         best = int(np.argmax(counts - (np.minimum(miss / tolerance, 1) ** 2).mean(axis=1)))
         # Any two stars can be made to fit two others, so only the rest are evidence.
-        trials = min(own, len(ours)) ** 2 * min(other, len(theirs)) ** 2 / 2
-        trials *= min(1.0, 4 * (scale_error + np.sqrt(lucky / len(anchor)))) if scale_error < 1 else 1
+        trials = comb(min(own, len(ours)), 2) * 2 * comb(min(other, len(theirs)), 2) / max(comb(counts[best], 2), 1)
+        trials *= min(1.0, 4 * (scale_error + np.sqrt(lucky / len(anchor))))
         if counts[best] >= 3 and trials * bdtrc(counts[best] - 3, len(checked) - 2, lucky) < _CHANCE:
             hit = np.isfinite(miss[best])
             terms = np.column_stack([checked[hit], np.ones(hit.sum())])

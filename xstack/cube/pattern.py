@@ -21,10 +21,14 @@ def spread(values: NDArray) -> float:
     return float(high - low) / 2 + 1e-30
 
 
+def middle_of(image: NDArray) -> NDArray:
+    y, x = (max(0, length // 2 - 384) for length in image.shape)
+    return image[y : y + 768, x : x + 768].copy()
+
+
 def is_patterned(first: NDArray, second: NDArray) -> bool:
     """Whether two exposures share structure that is too sharp to be sky."""
-    y, x = (max(0, length // 2 - 384) for length in first.shape)
-    a, b = (image[y : y + 768, x : x + 768].copy() for image in (first, second))
+    a, b = middle_of(first), middle_of(second)
     for image in (a, b):
         remove_background(image, None, CELL)
     a, b = (np.clip(image / spread(image), -4, 4) for image in (a, b))

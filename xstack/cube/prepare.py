@@ -74,7 +74,9 @@ class _Sample:
 def _readable(preparation: Preparation, images: list[tuple[Frame, Chip]]) -> Iterator[NDArray]:
     for frame, chip in images:
         with suppress(InputError):  # It will be set aside in its turn.
-            yield preparation.calibrated(frame, chip)[0].image
+            image = preparation.calibrated(frame, chip)[0].image
+            remove_background(pattern.middle_of(image), None, pattern.CELL)  # which refuses a frame with no sky
+            yield image
 
 
 def _pattern_task(shared: tuple[Preparation, Location], sample: _Sample) -> Arrays:

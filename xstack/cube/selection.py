@@ -48,8 +48,8 @@ def main_field(groups: Sequence[list[Frame]]) -> int:
         for group in ranked[:4]
     )
     raise InputError(
-        f"The exposures are of {len(ranked)} unrelated fields, which cannot be stacked ({shown}{'; ...' * (len(ranked) > 4)}). "
-        "Give one field's files at a time, or a recipe with a field for each."
+        f"The exposures show {len(ranked)} unrelated fields of sky, which cannot be stacked "
+        f"({shown}{'; ...' * (len(ranked) > 4)}). Give one field's files at a time, or a recipe with a field for each."
     )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from scipy import ndimage
+from scipy.cluster.hierarchy import fclusterdata
 
 from xstack.cube.astrometry import PixelMap
 from xstack.cube.background import remove_background
@@ -99,24 +100,47 @@ def _place(frames: NDArray, noise: NDArray) -> dict[int, Placement]:
         if (found := find_stars(ndimage.median_filter(frame, 3), weight, noise[k].item()))
     }
     anchor = max(stars.values(), key=lambda each: each.snr.sum()).xy if stars else np.empty((0, 2))
-    found = {k: register(start, each, anchor, 4 * WCS_ERROR) for k, each in stars.items()}
-    return {k: result[0] for k, result in found.items() if result}
+    matches = {k: register(start, each, anchor, 4 * WCS_ERROR) for k, each in stars.items()}
+    near = Box(0, frames.shape[1], 0, frames.shape[2]).meets
+    return {k: result[0] for k, result in matches.items() if result and near(np.array(result[0].footprint))}
 
 
-def _resampled(image: NDArray, mapping: PixelMap) -> NDArray:
-    return warp(np.array(image), np.ones(image.shape, np.uint16), mapping, Box(0, image.shape[0], 0, image.shape[1]))[0]
+def _on_disk(scope: ExitStack, *shape: int) -> NDArray:
+    return np.asarray(np.memmap(scope.enter_context(tempfile.TemporaryFile()), np.float32, "w+", shape=shape))
 
 
-def _without_sky(frames: NDArray, placed: dict[int, Placement], noise: float, out: NDArray) -> None:
+def _resampled(image: NDArray, mapping: PixelMap, box: Box) -> NDArray:
+    return warp(np.array(image), np.ones(image.shape, np.uint16), mapping, box)[0]
+
+
+def _without_sky(frames: NDArray, placed: dict[int, Placement], noise: NDArray, out: NDArray) -> None:
     """Fill `out` with the placed frames less their common sky. NaN on bright stars."""
-    for slot, (index, placement) in enumerate(placed.items()):
-        out[slot] = _resampled(frames[index], placement.to_detector())
-    sky = _by_bands(_median, out)
-    for slot, (index, placement) in enumerate(placed.items()):
-        own = np.nan_to_num(_resampled(sky, placement.to_reference))
-        stars = (own > 4 * noise) & (own < 10 * _BRIGHT * noise)
+    (_, height, width), usual = frames.shape, float(np.median(noise))
+    corner = np.min([each.reference.min(axis=0) for each in placed.values()], axis=0)
+    moved = [Placement(each.detector, each.reference - corner) for each in placed.values()]
+    canvas = Box(0, max(each.footprint.y1 for each in moved), 0, max(each.footprint.x1 for each in moved))
+    with ExitStack() as scope:
+        aligned = _on_disk(scope, len(placed), *canvas.shape)
+        for slot, index in enumerate(placed):
+            aligned[slot] = _resampled(frames[index], moved[slot].to_detector(), canvas)
+        sky = _by_bands(_median, aligned)
+    for slot, index in enumerate(placed):
+        own = np.nan_to_num(_resampled(sky, moved[slot].to_reference, Box(0, height, 0, width)))
+        stars = (own > 4 * usual) & (own < 10 * _BRIGHT * usual)
         own *= np.median(frames[index][stars] / own[stars]) if stars.sum() > 20 else 1
-        out[slot] = np.where(own < _BRIGHT * noise, frames[index] - own, np.nan)
+        out[slot] = np.where(own < _BRIGHT * usual, frames[index] - own, np.nan)
+
+
+def _blank_movers(residuals: NDArray, pointings: NDArray, noise: NDArray) -> None:
+    """Light that a pixel has in most frames of one pointing is an error of the model. Other light is a mover's."""
+    for members in (np.flatnonzero(pointings == pointing) for pointing in np.unique(pointings)):
+        lit = []
+        for slot in members:
+            nearby = ndimage.uniform_filter(np.minimum(np.nan_to_num(residuals[slot]), _CLIP * noise[slot]), 3)
+            lit.append(ndimage.maximum_filter(nearby > _CLIP * spread(nearby), 5))
+        passing = np.sum(lit, axis=0, dtype=np.uint8) < max(3, 0.6 * len(members))
+        for slot, light in zip(members, lit, strict=True):
+            residuals[slot][light & passing] = np.nan
 
 
 def _mean(residuals: NDArray, noise: NDArray, factors: NDArray, prior: float) -> NDArray:
@@ -129,14 +153,7 @@ def _mean(residuals: NDArray, noise: NDArray, factors: NDArray, prior: float) ->
 def learn_pattern(images: Iterable[NDArray], shape: tuple[int, int]) -> dict[str, NDArray]:
     """What a `PatternFile` holds."""
     with ExitStack() as scope:
-        frames, residuals = (
-            np.asarray(
-                np.memmap(
-                    scope.enter_context(tempfile.TemporaryFile()), np.float32, "w+", shape=(frames_for(shape), *shape)
-                )
-            )
-            for _ in range(2)
-        )
+        frames, residuals = (_on_disk(scope, frames_for(shape), *shape) for _ in range(2))
         count = 0
         for count, image in enumerate(images, 1):
             frames[count - 1] = np.nan_to_num(image - np.nanmedian(image[::4, ::4]), posinf=0, neginf=0)
@@ -145,8 +162,10 @@ def learn_pattern(images: Iterable[NDArray], shape: tuple[int, int]) -> dict[str
         if len(placed) >= LEAST_FRAMES:
             residuals, own, trend = residuals[: len(placed)], noise[list(placed)], strengths[list(placed)] - 1
             middle = np.average(trend, weights=own**-2)
+            pointings = fclusterdata([each.reference.mean(axis=0) for each in placed.values()], 2, "distance")
             for _ in range(_ROUNDS):
-                _without_sky(frames, placed, float(np.median(own)), residuals)
+                _without_sky(frames, placed, own, residuals)
+                _blank_movers(residuals, pointings, own)
                 change = _by_bands(lambda band: _mean(band, own, np.ones_like(own), 0.5), residuals)
                 change -= ndimage.gaussian_filter(change, 8)  # Stray light and comets are in no model.
                 # Warm pixels do not all grow alike, so where the strength changes there is a second term.

@@ -11,7 +11,7 @@ from numpy.polynomial.legendre import legval2d
 from numpy.polynomial.polynomial import polyval2d
 from numpy.typing import NDArray
 
-from xstack.cube.times import card_text, number
+from xstack.cube.cards import card_text, number
 
 Cards = dict[str, float | str]
 

@@ -1,8 +1,8 @@
 """Remove the static sky, pixel by pixel.
 
 Each pixel's light curve is fitted as `sum_k design[i, k] * T_k`. Term 0 follows transparency. The others
-follow the ways in which the PSF and the filter change, and a prior as wide as the local starlight confines them to stars,
-so blank sky pays for one term only.
+follow the ways in which the PSF and the filter change, and a prior as wide as the local starlight confines them
+to stars, so blank sky pays for one term only.
 """
 
 from dataclasses import dataclass
