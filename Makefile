@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow test-servers lint bench bench-cluster gpu-check
+.PHONY: demo test test-slow test-servers lint bench bench-ingest bench-cluster gpu-check
 
 demo: $(READY)
 	$(BIN)/xstack demo -o xstack-demo --overwrite
@@ -25,6 +25,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed
+
+bench-ingest: $(READY)
+	$(BIN)/python -m benchmarks.ingest
 
 bench-cluster: $(READY)
 	$(BIN)/python -m benchmarks.cluster
