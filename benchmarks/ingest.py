@@ -26,7 +26,7 @@ def _time(name, night, folder, edit=lambda hdu: None):
         seconds, spent = time.perf_counter() - start, time.process_time() - spent
     rate = np.prod(night.shape) * night.exposures / 1e6 / spent
     print(
-        f"{name}: {seconds:.1f} s, {rate:.1f} Mpx per core-second, {spent / night.exposures * 1e3:.1f} core-ms a frame; "
+        f"{name}: {seconds:.1f} s, {rate:.1f} Mpx per core-second, {spent / night.exposures * 1e3:.0f} core-ms each; "
         f"{int(cube.usable.sum())} of {night.exposures} used."
     )
     return rate if cube.usable.all() else 0

@@ -11,7 +11,7 @@ from xstack.cube.background import remove_background
 from xstack.paths import Location, reaching, write_whole
 
 CELL = 64
-_LEAST_SHARE = 0.05  # of a pixel's variance. A weaker pattern is not worth the noise of its estimate.
+_LEAST_SHARE = 0.15  # of a pixel's variance. A weaker pattern is not worth the noise of its estimate.
 _STAR_SHOULDER = 0.45  # Neighbouring pixels of any sky correlate by more than this.
 MOST_VARIANCE = 16.0  # A noisier pixel is replaced by its neighbours.
 

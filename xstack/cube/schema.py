@@ -40,7 +40,7 @@ VARIABLES = {
         ("exposure", "term", "axis"),
         "float64",
         "pix",
-        "cubic from (x, y), with the footprint scaled to run from -1 to 1, to the file's own (x, y); for a mosaic, to one plane",
+        "cubic from (x, y), with the footprint scaled to run from -1 to 1, to the file's own (x, y)",
     ),
     "usable": Variable(_EACH, "bool", "", "false for an exposure that was set aside"),
     "file": Variable(_EACH, "str", "", "the file that was read"),
