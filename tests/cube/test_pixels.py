@@ -5,11 +5,13 @@ import pytest
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import ndimage
 
 from xstack.cube import chunks
 from xstack.cube.astrometry import PixelMap, grid_points
 from xstack.cube.background import remove_background
 from xstack.cube.boxes import Box
+from xstack.cube.boxfilters import median_of_nine, over_box
 from xstack.cube.chunks import ChunkFiles
 from xstack.cube.resample import warp
 from xstack.paths import files_under, locate
@@ -40,6 +42,13 @@ def test_warp_follows_a_smooth_image_and_moves_its_mask(dx, dy, turn, zoom):
     np.testing.assert_allclose(out[inner], zoom**2 * waves(x, y)[inner], atol=0.015)
     empty = (x < -0.51) | (x > 139.51) | (y < -0.51) | (y > 119.51) | (hole < 0.44)
     assert (steps[inner] == 7).all() and (steps[empty] == 0).all() and np.isnan(out[empty]).all()
+
+
+@given(st.integers(0, 2**32), st.integers(1, 9), st.integers(1, 9))
+def test_box_filters_equal_scipys(seed, height, width):
+    image = np.random.default_rng(seed).integers(0, 9, (height, width)).astype(np.float32)
+    assert (median_of_nine(image) == ndimage.median_filter(image, 3, mode="nearest")).all()
+    assert (over_box(image, np.maximum, 2) == ndimage.maximum_filter(image, 5, mode="nearest")).all()
 
 
 def test_background_and_noise_follow_gradients_and_ignore_gaps():

@@ -8,17 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xstack.cube.background import remove_background
+from xstack.cube.robust import core_spread
 from xstack.paths import Location, reaching, write_whole
 
 CELL = 64
 _LEAST_SHARE = 0.15  # of a pixel's variance. A weaker pattern is not worth the noise of its estimate.
 _STAR_SHOULDER = 0.45  # Neighbouring pixels of any sky correlate by more than this.
 MOST_VARIANCE = 16.0  # A noisier pixel is replaced by its neighbours.
-
-
-def spread(values: NDArray) -> float:
-    low, high = np.quantile(values.ravel()[:: max(1, values.size // 100_000) | 1], [0.16, 0.84])
-    return float(high - low) / 2 + 1e-30
 
 
 def middle_of(image: NDArray) -> NDArray:
@@ -31,7 +27,7 @@ def is_patterned(first: NDArray, second: NDArray) -> bool:
     a, b = middle_of(first), middle_of(second)
     for image in (a, b):
         remove_background(image, None, CELL)
-    a, b = (np.clip(image / spread(image), -4, 4) for image in (a, b))
+    a, b = (np.clip(image / core_spread(image), -4, 4) for image in (a, b))
     a, b = a - a.mean(), b - b.mean()
     beside = min(np.mean(a[1:] * b[:-1] + a[:-1] * b[1:]), np.mean(a[:, 1:] * b[:, :-1] + a[:, :-1] * b[:, 1:])) / 2
     sharp = np.mean(a * b) - max(beside, 0) / _STAR_SHOULDER

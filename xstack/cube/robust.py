@@ -25,6 +25,12 @@ def spread(image: NDArray) -> float:
     return float(values[np.abs(values - middle) <= 1.6 * (high - low)].std(dtype=float))
 
 
+def core_spread(image: NDArray) -> float:
+    """Half the width of the middle 68%, for values with a long tail. Never quite 0."""
+    low, high = np.quantile(sample(image), [0.16, 0.84])
+    return float(high - low) / 2 + 1e-30
+
+
 def pixel_noise(image: NDArray) -> float:
     """From pixels two apart in a row, which are of one colour in a Bayer pattern."""
     rows = image[:: max(1, image.size // 100_000)]

@@ -17,10 +17,12 @@ from scipy.cluster.hierarchy import fclusterdata
 from xstack.cube.astrometry import PixelMap
 from xstack.cube.background import remove_background
 from xstack.cube.boxes import Box
+from xstack.cube.boxfilters import median_of_nine, over_box
 from xstack.cube.frame import Chip
-from xstack.cube.pattern import CELL, MOST_VARIANCE, spread, strength_in
+from xstack.cube.pattern import CELL, MOST_VARIANCE, strength_in
 from xstack.cube.register import WCS_ERROR, Placement, register, unplaced
 from xstack.cube.resample import warp
+from xstack.cube.robust import core_spread, medians
 from xstack.cube.stars import find_stars
 
 LEAST_FRAMES = 5
@@ -44,10 +46,7 @@ def _by_bands(function: Callable[[NDArray], NDArray], frames: NDArray) -> NDArra
 
 
 def _median(frames: NDArray) -> NDArray:
-    """Without NaNs, and several times as fast as NumPy's. 0 where there is nothing else."""
-    count = np.isfinite(frames).sum(axis=0, keepdims=True)
-    middles = np.take_along_axis(np.sort(frames, axis=0), np.concatenate([(count - 1) // 2, count // 2]), axis=0)
-    return np.nan_to_num(middles.mean(axis=0))
+    return np.nan_to_num(medians(frames, 0)[0])
 
 
 def _clear_of_sources(residuals: NDArray) -> NDArray:
@@ -55,8 +54,8 @@ def _clear_of_sources(residuals: NDArray) -> NDArray:
     nearby = ndimage.gaussian_filter(np.arcsinh(residuals / 3), 1.5, axes=(1, 2))
     run = max(1, len(nearby) // 8)
     runs = sliding_window_view(nearby, run, axis=0).mean(axis=3)
-    limit = runs.min(axis=0) + 5 * spread(nearby) / np.sqrt(run)
-    lit = ndimage.maximum_filter(ndimage.binary_erosion(runs > limit, axes=(1, 2), border_value=1), 7, axes=(1, 2))
+    limit = runs.min(axis=0) + 5 * core_spread(nearby) / np.sqrt(run)
+    lit = over_box(ndimage.binary_erosion(runs > limit, axes=(1, 2), border_value=1), np.maximum, 3)
     clear = sliding_window_view(np.pad(~lit, [(run - 1, run - 1), (0, 0), (0, 0)]), run, axis=0).any(axis=3)
     return clear | (nearby <= np.partition(nearby, run, axis=0)[run]) & ~clear.any(axis=0)
 
@@ -65,8 +64,8 @@ def _stars_in(pattern: NDArray, noise: float) -> tuple[NDArray, NDArray]:
     """Where the pointing stood still, bright stars are in the pattern. Returns where, and their light."""
     sharp = pattern.copy()
     remove_background(sharp, None, CELL)
-    local, usual = ndimage.median_filter(sharp, 3), max(spread(sharp), noise / 3)
-    cores = ndimage.minimum_filter(sharp, 3) > 3 * usual  # Hot pixels that happen to touch leave gaps.
+    local, usual = median_of_nine(sharp), max(core_spread(sharp), noise / 3)
+    cores = over_box(sharp, np.minimum, 1) > 3 * usual  # Hot pixels that happen to touch leave gaps.
     sky = ndimage.binary_dilation(ndimage.binary_dilation(cores, iterations=8, mask=local > usual), iterations=3)
     return np.where(sky, min(1 + (usual / noise) ** 2, MOST_VARIANCE), 1), np.where(
         sharp - local > 2 * np.abs(local), local, sharp
@@ -97,7 +96,7 @@ def _place(frames: NDArray, noise: NDArray) -> dict[int, Placement]:
     stars = {
         k: found
         for k, frame in enumerate(frames)
-        if (found := find_stars(ndimage.median_filter(frame, 3), weight, noise[k].item()))
+        if (found := find_stars(median_of_nine(frame), weight, noise[k].item()))
     }
     anchor = max(stars.values(), key=lambda each: each.snr.sum()).xy if stars else np.empty((0, 2))
     matches = {k: register(start, each, anchor, 4 * WCS_ERROR) for k, each in stars.items()}
@@ -136,8 +135,8 @@ def _blank_movers(residuals: NDArray, pointings: NDArray, noise: NDArray) -> Non
     for members in (np.flatnonzero(pointings == pointing) for pointing in np.unique(pointings)):
         lit = []
         for slot in members:
-            nearby = ndimage.uniform_filter(np.minimum(np.nan_to_num(residuals[slot]), _CLIP * noise[slot]), 3)
-            lit.append(ndimage.maximum_filter(nearby > _CLIP * spread(nearby), 5))
+            nearby = over_box(np.minimum(np.nan_to_num(residuals[slot]), _CLIP * noise[slot]), np.add, 1)
+            lit.append(over_box(nearby > _CLIP * core_spread(nearby), np.maximum, 2))
         passing = np.sum(lit, axis=0, dtype=np.uint8) < max(3, 0.6 * len(members))
         for slot, light in zip(members, lit, strict=True):
             residuals[slot][light & passing] = np.nan
@@ -170,12 +169,12 @@ def learn_pattern(images: Iterable[NDArray], shape: tuple[int, int]) -> dict[str
                 change -= ndimage.gaussian_filter(change, 8)  # Stray light and comets are in no model.
                 # Warm pixels do not all grow alike, so where the strength changes there is a second term.
                 tilt = _by_bands(lambda band: _mean(band, own, trend - middle, 0.01), residuals)
-                tilt -= ndimage.median_filter(tilt, 3)
+                tilt -= median_of_nine(tilt)
                 pattern, slope = pattern + change - middle * tilt, slope + tilt
                 for index in range(count):
                     frames[index] -= change + (strengths[index] - 1 - middle) * tilt
             scatter = 2.2 * _by_bands(lambda band: _median((band / own) ** 2), residuals)
-            flickers = (scatter > 2 + 24 / len(placed)) & (ndimage.median_filter(scatter, 3) < scatter / 2)
+            flickers = (scatter > 2 + 24 / len(placed)) & (median_of_nine(scatter) < scatter / 2)
             unsteady = np.maximum(unsteady, scatter * flickers)
     return {
         name: values.astype(np.float32)
