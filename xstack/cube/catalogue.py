@@ -30,7 +30,7 @@ _COLUMNS = (
     Column("x", unit="pix"),
     Column("y", unit="pix"),
     Column("mag", ("magnitude",), unit="mag", limits=(-30, 100)),
-    Column("other_mag", ("phot_g_mean_mag", *(f"{band}mag" for band in "ubgvriz")), unit="mag", limits=(-30, 100)),
+    Column("gmag", ("phot_g_mean_mag", *(f"{band}mag" for band in "ubvriz")), unit="mag", limits=(-30, 100)),
 )
 _LEAST_MATCHES, _MOST_COMPARED, _REACH = 3, 3000, 100
 
@@ -50,11 +50,9 @@ def read_catalogue(path: Location) -> Catalogue:
     names = next((pair for pair in (("ra", "dec"), ("x", "y")) if all(name in rows for name in pair)), None)
     if names is None:
         raise InputError(f"{path} needs the columns ra and dec, in degrees, or x and y, and for a zero point mag.")
-    if not ("mag" in rows or "other_mag" in rows) and (
-        others := [name for name in rows.ignored if "mag" in name.lower()]
-    ):
+    if not ("mag" in rows or "gmag" in rows) and (others := [name for name in rows.ignored if "mag" in name.lower()]):
         raise InputError(f"{path}: call the column of magnitudes to use `mag`. It has {', '.join(others[:6])}.")
-    positions, mag = np.column_stack([rows[name] for name in names]), rows["mag" if "mag" in rows else "other_mag"]
+    positions, mag = np.column_stack([rows[name] for name in names]), rows["mag" if "mag" in rows else "gmag"]
     mag = np.where(np.abs(mag) < 50, mag, np.nan)  # 99 is a placeholder.
     order = np.argsort(mag, kind="stable")
     order = order[np.isfinite(positions[order]).all(axis=1)]

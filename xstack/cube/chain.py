@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
 from xstack.cube.frame import Frame
-from xstack.cube.register import WCS_ERROR, Placement, register, unplaced, within
+from xstack.cube.register import WCS_ERROR, Placement, refine_on_stars, register, unplaced, within
 from xstack.cube.selection import MAIN_SHARE, main_field
 from xstack.cube.stars import Stars
 
@@ -23,8 +23,13 @@ class Chain:
         """With no `guess` from a WCS, an exposure is first taken to be where the last one was."""
         if guess is None:
             same = (own := unplaced(frame.chips[0])).detector[-1].tolist() == self.last.detector[-1].tolist()
-            guess = self.last if same else own
-        found = register(guess, stars, self.xy, WCS_ERROR)
+            last = self.last if same else own
+            found = register(last, stars, self.xy, WCS_ERROR)
+            # A few stars are weak evidence among all turns, but good evidence for none, or for a meridian flip.
+            for guess in (last, Placement(last.detector, last.reference[::-1])):
+                found = found or refine_on_stars(guess, stars, self.xy[:20], max(frame.chips[0].shape) / 2)
+        else:
+            found = register(guess, stars, self.xy, WCS_ERROR)
         if found is None:
             return None
         self.extend(found[0], stars)

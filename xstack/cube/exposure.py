@@ -1,9 +1,9 @@
 """The task of ingest: everything that is done to one exposure."""
 
 import re
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -90,14 +90,24 @@ class _Layer:
             self._write(cell)
 
 
-def _register(job: Job, slot: Slot, guess: Placement, prepared: Prepared) -> tuple[Placement, str]:
+def _register(job: Job, slot: Slot, guess: Placement, prepared: Prepared) -> tuple[Placement, str] | None:
+    """None if the chip has no stars, or they do not match."""
+    if not prepared.stars or job.anchor is None:
+        return None
     if slot.settled:
         return guess, slot.settled
-    found = prepared.stars and job.anchor is not None and register(guess, prepared.stars, job.anchor, WCS_ERROR)
-    moved = found[0].reference - guess.reference if found else np.zeros(1)
-    if not found or (len(slot.placements) > 1 and np.abs(moved).max() > 2 * WCS_ERROR):
-        return guess, "registered by its WCS alone"
+    if (found := register(guess, prepared.stars, job.anchor, WCS_ERROR)) is None:
+        return None
+    moved = found[0].reference - guess.reference
+    if len(slot.placements) > 1 and np.abs(moved).max() > 2 * WCS_ERROR:
+        return None
     return found[0], f"registered on {found[1]} stars, which moved it {np.hypot(*moved.mean(axis=0)):.2f} px"
+
+
+def _unregistered(slot: Slot, guess: Placement, shifts: list[NDArray]) -> tuple[Placement, str]:
+    if slot.settled or not shifts:
+        return guess, slot.settled or "registered by its WCS alone"
+    return Placement(guess.detector, guess.reference + np.median(shifts, axis=0)), "moved with the other detectors"
 
 
 def _stated_psf(job: Job, chip: Chip, prepared: Prepared) -> tuple[NDArray | None, str]:
@@ -110,10 +120,9 @@ def _stated_psf(job: Job, chip: Chip, prepared: Prepared) -> tuple[NDArray | Non
     return None, "no PSF"
 
 
-def _measure(job: Job, slot: Slot, chip: Chip, guess: Placement, prepared: Prepared) -> _Measured:
-    """Place a chip and find its PSF, and mask what is sharper than that."""
+def _measure(job: Job, chip: Chip, placement: Placement, registration: str, prepared: Prepared) -> _Measured:
+    """Find a chip's PSF, and mask what is sharper than that."""
     planes, sky, stars, notes = prepared
-    placement, registration = _register(job, slot, guess, prepared)
     psf: NDArray | None
     if stars and (measured := psfs.measure_psf(planes.image, stars.xy, stars.isolated, stars.fwhm, sky.noise)):
         (psf, flux), psf_note = measured, f"PSF measured on {len(stars.xy)} stars"
@@ -141,30 +150,53 @@ def _gain_ratio(chip: Chip, sky: Background, first: Chip, first_sky: Background)
         return 1.0
     # Another gain changes the sky and its noise alike. A brighter sky or another bias level does not.
     level, noise = np.log(first_sky.level / sky.level), np.log(first_sky.noise / sky.noise)
-    return float(np.exp(level)) if abs(level) > 0.02 and abs(noise - level) < 0.3 * abs(level) else 1.0
+    return float(np.exp(level)) if 0.02 < abs(level) < 0.7 and abs(noise - level) < 0.3 * abs(level) else 1.0
 
 
-def _ingest(job: Job, slot: Slot) -> Arrays:
-    frame, layer, parts, lost = slot.frame, _Layer(job, slot), list[_Measured](), {}
-    for number, (chip, guess) in enumerate(zip(frame.chips, slot.placements, strict=True)):
+def _fill(job: Job, slot: Slot, layer: _Layer, lost: dict[str, str]) -> tuple[list[_Measured], Arrays]:
+    """Put each chip in the layer. Also returns what the first good chip says for the whole exposure.
+
+    A chip whose stars cannot place it waits for the others, which show how far to move it and whether it is dead.
+    """
+    waiting = deque((number, len(slot.placements) == 1 or job.anchor is None) for number in range(len(slot.placements)))
+    parts, shifts, common = list[_Measured](), list[NDArray](), dict[str, Any]()
+    while waiting:
+        number, last_try = waiting.popleft()
+        chip, guess = slot.frame.chips[number], slot.placements[number]
         try:
-            prepared = job.prepare(frame, chip)
+            prepared = job.prepare(slot.frame, chip)
         except InputError as error:
             lost[chip.name] = str(error)
             continue
         image, sky = prepared.planes.image, prepared.sky
+        if found := _register(job, slot, guess, prepared):
+            shifts.append((found[0].reference - guess.reference).mean(axis=0))
+        elif not last_try:
+            waiting.append((number, True))
+            continue
         if not parts:
-            first, first_sky, sample = chip, sky, image.ravel()[:: image.size // 499 | 1][:400].copy()
-        part = _measure(job, slot, chip, guess, prepared)
+            first, first_sky = chip, sky
+            sample = image.ravel()[:: image.size // 499 | 1][:400].copy()
+            common = {"chip": number, "noise": sky.noise, "background": sky.level, "sample": sample}
+        elif shifts and not prepared.stars and not 1 / 3 < sky.noise / first_sky.noise < 3:
+            lost[chip.name] = "it shows no stars, and not the noise of the sky."
+            continue
+        part = _measure(job, chip, *(found or _unregistered(slot, guess, shifts)), prepared)
         if parts:
             image *= np.float32(ratio := _gain_ratio(chip, sky, first, first_sky))
             part.stars[:, 2] *= ratio
             steps = sky.weight * np.float32((first_sky.noise / (ratio * sky.noise)) ** 2)
             sky.weight[:] = np.minimum(np.ceil(steps), 65535)
         parts.append(part)
-        if part.psf is not None or len(frame.chips) > 1:
-            layer.add(image, sky.weight, part.placement, slot.placements[number + 1 :])
+        if part.psf is not None or len(slot.placements) > 1:
+            layer.add(image, sky.weight, part.placement, [slot.placements[other] for other, _ in waiting])
     layer.flush(set())
+    return parts, common | {"moved": np.median(shifts, axis=0) if shifts else np.full(2, np.nan)}
+
+
+def _ingest(job: Job, slot: Slot) -> Arrays:
+    frame, layer, lost = slot.frame, _Layer(job, slot), dict[str, str]()
+    parts, common = _fill(job, slot, layer, lost)
     if not parts:
         raise InputError(next(iter(lost.values())))
     known = [(part.psf, len(part.stars) + 1e-3) for part in parts if part.psf is not None]
@@ -178,15 +210,14 @@ def _ingest(job: Job, slot: Slot) -> Arrays:
     placement, stars = joined([part.placement for part in parts]), np.concatenate([part.stars for part in parts])
     to_detector = placement.to_detector(3)
     return {
+        **common,
         "problem": "",
         "files": layer.written,
         "notes": _notes(parts) + [f"detector {name} left out: {cause}" for name, cause in lost.items()],
-        "noise": first_sky.noise * np.sqrt(abs(np.linalg.det(to_detector.linear_part()))),
-        "background": first_sky.level,
+        "noise": common["noise"] * np.sqrt(abs(np.linalg.det(to_detector.linear_part()))),
         "psf": psf,
         "fwhm": psfs.psf_fwhm(psf),
         "stars": stars[np.argsort(-stars[:, 3], kind="stable")],
-        "sample": sample,
         "footprint": placement.footprint,
         "to_detector": to_detector.coefficients,
         "checksum": checksum(frame),

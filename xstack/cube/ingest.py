@@ -21,7 +21,7 @@ from xstack.cube.catalogue import Catalogue, read_catalogue, tie_to_catalogue
 from xstack.cube.exposure import exposure_task
 from xstack.cube.frame import SCIENCE, Frame
 from xstack.cube.inputs import fingerprint
-from xstack.cube.layout import Layout, lay_out
+from xstack.cube.layout import Layout, agreed_wcs, lay_out
 from xstack.cube.listing import read_frames
 from xstack.cube.prepare import Preparation, with_patterns
 from xstack.cube.psf import resized
@@ -91,14 +91,19 @@ def _measure(
     for frame, result in zip(placed, results, strict=True):
         frame.problem = str(result["problem"])
         frame.notes.extend(map(str, result.get("notes", ())))
+        if result.get("chip"):  # The layer is on the scale of its first good detector.
+            first, good = frame.chips[0], frame.chips[int(result["chip"])]
+            first.zero_point, first.gain = good.zero_point, good.gain
     quality.judge_images(placed, results)
     require_enough(frames)
     scales = photometry.flux_scales(placed, results)
-    quality.judge_transparency(placed, scales, photometry.exposure_lengths(placed))
+    lengths, noise = photometry.exposure_lengths(placed), np.array([r.get("noise", np.nan) for r in results], float)
+    quality.set_aside_stacks(placed, scales / noise, lengths)
+    quality.judge_transparency(placed, scales, lengths)
     require_enough(frames)
     scales, zero_point = photometry.on_reference_scale(placed, scales, layout.reference)
     results = [{**result, "flux_scale": scale} for result, scale in zip(results, scales, strict=True)]
-    survey = _Survey(layout, results, layout.wcs, zero_point)
+    survey = _Survey(layout, results, agreed_wcs(layout, results), zero_point)
     return survey if catalogue is None else _tie(catalogue, survey)
 
 
@@ -115,7 +120,7 @@ def _accounts(frames: list[Frame], survey: _Survey | None) -> list[dict[str, Any
                     name: getattr(frame, name)
                     for name in ("file", "mjd_utc", "exposure_s", "ra", "dec", "kind", "band")
                 },
-                "has_wcs": bool(frame.wcs),
+                "has_wcs": frame.ra is not None,
                 **{name: value if np.isfinite(value) else None for name, value in values.items()},
                 **{name: getattr(chip, name, None) for name in ("zero_point", "gain")},
                 "detectors": len(frame.chips),

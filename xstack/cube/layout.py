@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from xstack.cube.astrometry import Sky, grid_points, tangent_wcs
+from xstack.cube.astrometry import PixelMap, Sky, grid_points, moved_wcs, tangent_wcs
 from xstack.cube.boxes import Box
 from xstack.cube.chain import Chain, place_by_stars
 from xstack.cube.exposure import Job, Slot
@@ -152,6 +152,10 @@ def _by_wcs(frames: list[Frame], prepare: Preparation, runner: Runner) -> tuple[
         frame.problem = str(result["problem"])
         if not frame.problem:
             slots.append(Slot(len(slots), frame, [Placement(*points) for points in result["points"]]))
+    if 2 * sum("pixel scale" in frame.problem for frame in usable) >= len(usable):
+        for frame in usable:
+            frame.problem = "its pixels are of another size than most exposures'." if frame is reference else ""
+        return _place(frames, prepare, runner)
     require_enough(frames)
     located = [slot for slot in slots if slot.frame.wcs]
     chosen = (located[0], None) if prepare.reading.differenced else _choose_anchor(located, prepare, runner)
@@ -159,7 +163,14 @@ def _by_wcs(frames: list[Frame], prepare: Preparation, runner: Runner) -> tuple[
         reference.problem = f"mispointed: its stars are over {WCS_ERROR} px from where its WCS puts them."
         return _place(frames, prepare, runner)
     if (stars := chosen[1]) is not None:
-        return wcs, _chained(slots, chosen[0], stars, prepare, runner), stars
+        slots = _chained(slots, chosen[0], stars, prepare, runner)
+        earliest = next(slot for slot in slots if not slot.frame.problem)
+        if earliest.frame.wcs:
+            return wcs, slots, stars
+        # The earliest exposure is the reference, so it borrows the WCS that its stars give it, and all start again.
+        (chip,), (placement,) = earliest.frame.chips, earliest.placements
+        chip.wcs = moved_wcs(wcs, PixelMap.fit(placement.detector, placement.reference, unplaced(chip).footprint, 1))
+        return _place(frames, prepare, runner)
     for slot in slots:
         slot.frame.problem = "" if slot.frame.wcs else UNMATCHED
     return wcs, slots, None
@@ -168,7 +179,8 @@ def _by_wcs(frames: list[Frame], prepare: Preparation, runner: Runner) -> tuple[
 def _place(frames: list[Frame], prepare: Preparation, runner: Runner) -> tuple[str, list[Slot], Stars | None]:
     """The grid's WCS, the exposures' places, and the anchor's stars."""
     usable = require_enough(frames)
-    if usable[0].wcs or 2 * sum(bool(frame.wcs) for frame in usable) >= len(usable):
+    located = sum(bool(frame.wcs) for frame in usable)
+    if located and (not prepare.reading.differenced or 2 * located >= len(usable)):
         return _by_wcs(frames, prepare, runner)
     for frame in usable:
         frame.chips = frame.chips[:1]
@@ -197,3 +209,20 @@ def lay_out(frames: list[Frame], prepare: Preparation, runner: Runner) -> Layout
     reference = next(slot.frame for slot in slots if slot.frame.wcs or not wcs)
     prepare = replace(prepare, fwhm=stars.fwhm if stars else 0.0)
     return Layout(reference, wcs, Job(prepare, canvas, stars.xy if stars else None), slots)
+
+
+def agreed_wcs(layout: Layout, results: list[Arrays]) -> str:
+    """The grid's WCS, moved to where the other exposures' own put the stars, if they agree that it is off."""
+    own = {
+        slot.frame.wcs: result["moved"]  # Copies of one WCS are one opinion.
+        for slot, result in zip(layout.slots, results, strict=True)
+        if slot.frame.wcs and not (slot.settled or slot.frame.problem) and np.isfinite(result["moved"]).all()
+    }
+    if len(own) < 4 or not layout.wcs:
+        return layout.wcs
+    shift = np.median(moves := np.array(list(own.values())), axis=0)
+    if np.hypot(*shift) < max(0.2, np.median(np.hypot(*(moves - shift).T)) * max(1.5, 5 / np.sqrt(len(own)))):
+        return layout.wcs
+    layout.reference.notes.append(f"its WCS was moved {np.hypot(*shift):.2f} px, to agree with most others")
+    corners = grid_points(layout.job.canvas, 2)
+    return moved_wcs(layout.wcs, PixelMap.fit(corners, corners - shift, layout.job.canvas, 1))

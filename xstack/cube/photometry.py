@@ -10,17 +10,17 @@ from xstack.workspace import Arrays
 _LEAST_MATCHES = 2
 
 
-def scales_from_stars(catalogues: list[NDArray], fwhm: float) -> NDArray:
+def scales_from_stars(catalogues: list[NDArray], fwhm: float, registered: NDArray) -> NDArray:
     """Relative scales from rows of (x, y, flux, S/N). NaN for an exposure that shares no stars with the rest.
 
-    The richest exposure starts a list of standard stars and each other exposure adds its own, so that a
+    The richest `registered` exposure starts a list of standard stars and each other exposure adds its own, so that a
     pointing may move on until it no longer overlaps the first.
     """
     scales = np.full(len(catalogues), np.nan)
     counts = np.array([len(stars) for stars in catalogues])
     if counts.max() < _LEAST_MATCHES:
         return scales
-    seed = int(counts.argmax())
+    seed = int((counts * (1 + 1000 * registered)).argmax())
     scales[seed], standards = 1.0, catalogues[seed]
     tree, progress = KDTree(standards[:, :2]), True
     while progress:
@@ -69,7 +69,11 @@ def flux_scales(frames: list[Frame], results: list[Arrays]) -> NDArray:
     """Each exposure's flux scale, up to a common factor. Sets aside those whose scale is unknown."""
     usable, zero_points = np.array([not frame.problem for frame in frames]), _zero_points(frames)
     catalogues = [result["stars"] if use else np.empty((0, 4)) for result, use in zip(results, usable, strict=True)]
-    scales = scales_from_stars(catalogues, float(np.median([r["fwhm"] for r in results if "fwhm" in r])))
+    scales = scales_from_stars(
+        catalogues,
+        float(np.median([r["fwhm"] for r in results if "fwhm" in r])),
+        np.isfinite([r.get("moved", [np.nan])[0] for r in results]),
+    )
     starry = np.mean([len(stars) > 0 for stars in catalogues], where=usable) > 0.5
     if starry and np.isfinite(scales).sum() >= 2:
         note, missing = (
@@ -100,7 +104,9 @@ def on_reference_scale(frames: list[Frame], scales: NDArray, reference: Frame) -
     if not known.any():
         return scales, None
     # Headers that repeat one nominal value know nothing of cloud, so it holds for the clearest exposures.
-    nominal = np.ptp(zero_points[known]) == 0
+    nominal = (
+        min(np.ptp((zero_points - lengths)[known]) for lengths in (0, 2.5 * np.log10(exposure_lengths(frames)))) < 1e-6
+    )
     zero_point = float(np.quantile((zero_points - 2.5 * np.log10(scales))[known], 0.1 if nominal else 0.5))
     if np.isnan(own) and stated is not None and not nominal:
         return scales * 10 ** (0.4 * (zero_point - stated)), stated

@@ -9,7 +9,7 @@ from xstack.cube.resample import TAPS, centred_stamps
 from xstack.cube.stars import FWHM_PER_SIGMA, adaptive_moments
 
 _RADIUS_IN_FWHM = 3.5
-_MOST_STACKED = 100
+_MOST_STACKED, _BRIGHTEST_WING = 100, 2e-3
 
 
 def _radius(fwhm: float) -> int:
@@ -77,7 +77,7 @@ def measure_psf(
     radius = _radius(fwhm)
     stamps = centred_stamps(image, xy, radius, TAPS)
     usable = np.flatnonzero(np.isfinite(stamps[:, 0, 0]))
-    if isolated[usable].sum() >= 3:
+    if isolated[usable].sum() >= max(3, min(10, len(usable) / 2)):
         usable = usable[isolated[usable]]
     if len(usable) < 2:
         return None
@@ -102,6 +102,8 @@ def measure_psf(
     scatter = (np.bincount(ring, ((psf - smooth) ** 2 * precision).ravel()) / count)[ring].reshape(psf.shape)
     trust = np.where(distance < fwhm, 1, np.clip(1 - 1.5 / (scatter + 1e-30), 0, 1))
     psf = (smooth + trust * (psf - smooth)) * (distance <= radius + 0.5)
+    # No wing is this bright so far out. In a crowd, the neighbours lift the whole stamp.
+    psf -= max(means[radius - 1 : radius + 1].mean() - _BRIGHTEST_WING * psf.max(), 0) * (distance <= radius + 0.5)
     if not psf.sum() > 0.5:
         return None
     psf = (psf / psf.sum()).astype(np.float32)

@@ -59,3 +59,17 @@ def judge_transparency(frames: list[Frame], scales: NDArray, lengths: NDArray) -
         for index, mag in zip(members, dimming, strict=True):
             if mag > MOST_CLOUD_MAG:
                 frames[index].problem = f"clouded: its stars are {mag:.1f} mag fainter than in most exposures."
+
+
+def set_aside_stacks(frames: list[Frame], depths: NDArray, lengths: NDArray) -> None:
+    """The night's own stack is far deeper than any exposure, and would pass for the static sky, movers and all."""
+    usable = np.flatnonzero(np.isfinite(depths) & [not frame.problem for frame in frames])
+    seconds = np.array([[86400 * (frames[k].mjd_utc or 0), frames[k].exposure_s or 0] for k in usable]).reshape(-1, 2)
+    deepest = np.argsort(-depths[usable], kind="stable")
+    suspects, rest = np.split(deepest, [min(len(usable) // 5, 3)])
+    for k in suspects:
+        during = np.abs(seconds[rest, 0] - seconds[k, 0]) < seconds[k, 1] / 2
+        best = depths[usable[rest[0]]]
+        longer = np.sqrt(max(lengths[usable[k]] / lengths[usable[rest[0]]], 1))
+        if depths[usable[k]] > (1.4 if during.any() else 2 * longer) * best:
+            frames[usable[k]].problem = "probably a stack: it is far deeper than the exposures around it in time."

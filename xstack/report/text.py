@@ -42,7 +42,7 @@ def exposures(accounts: list[dict[str, Any]]) -> str:
 
 
 def cube(dataset: Any, path: str) -> str:
-    listed = dataset.attrs["exposures"]
+    listed = [row for row in dataset.attrs["exposures"] if row["kind"] == "science"]
     used = sum(row["usable"] for row in listed)
     return f"{path}: {used} of {len(listed)} exposures, on {dataset.sizes['x']} x {dataset.sizes['y']} pixels."
 
