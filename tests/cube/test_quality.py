@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
+from astropy.io import fits
 from scipy import ndimage
 
 import xstack
@@ -47,6 +48,25 @@ def test_poor_exposures_are_set_aside_with_their_causes(tmp_path):
     assert "a copy of" in notes.pop("z.fits") and set(notes) == set(map(name_of, causes))
     for index, cause in causes.items():
         assert cause in notes[name_of(index)], index
+
+
+def test_the_nights_own_stack_is_not_an_exposure(tmp_path):
+    frames = write(night := replace(NIGHT, dither_px=0), tmp_path, MOVERS)
+    stack = np.median([night.image(index, MOVERS) for index in range(20)], axis=0)
+    fits.writeto(frames / "stack.fits", stack, fits.getheader(frames / name_of(0)))
+    table = xstack.search(frames, pixels(3, 10))
+    assert list(table.meta["set_aside"]) == [str(frames / "stack.fits")]
+    assert_only_the_movers(night, table)
+
+
+def test_a_nominal_zero_point_holds_for_the_clear_exposures_of_any_length(tmp_path):
+    def edit(index, hdu):
+        length = 1 + index % 2
+        hdu.data = hdu.data * length * (0.5 if index > 4 else 1)
+        hdu.header.update(EXPTIME=60 * length, MAGZP=28 + 2.5 * np.log10(length))
+
+    cube = xstack.ingest(write(NIGHT, tmp_path / "frames", edit=edit), tmp_path / "cube")
+    assert cube.zero_point == pytest.approx(28, abs=0.03)
 
 
 def test_other_files_are_listed(plain, tmp_path, caplog):

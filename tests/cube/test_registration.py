@@ -140,6 +140,41 @@ def test_movers_cross_from_chip_to_chip_of_a_mosaic(tmp_path, split):
     np.testing.assert_allclose(table["flux"][rows], [each.flux for each in movers], rtol=0.1)
 
 
+@pytest.mark.parametrize("dead", [1, 4])
+def test_a_dead_detector_is_left_out_and_a_starless_one_moves_with_the_rest(tmp_path, dead):
+    night = replace(NIGHT, shape=(320, 400))
+    night.__dict__["stars"] = night.stars[(night.stars[:, 0] > 215) | (night.stars[:, 1] < 145)]
+    movers = [mover(night, 100, 240, 6, -5, 40)]
+
+    def edit(index, hdu):
+        hdu.header["CRPIX1"] += 3 * np.sin(2 * index)
+        hdus = as_mosaic(0, hdu)
+        hdus[dead].data = np.random.default_rng(index).normal(5, 2, hdus[dead].shape)
+        return hdus
+
+    table = xstack.search(write(night, tmp_path, movers, edit), pixels(4, 10))
+    assert_found(night, movers, table)
+    assert table["flux"][0] == pytest.approx(movers[0].flux * (1.25 if dead == 1 else 1), rel=0.1)  # first good gain
+
+
+@pytest.mark.parametrize("fault", ["off", "missing"])
+def test_a_poor_wcs_on_the_first_exposure_spoils_neither_the_grid_nor_the_sky(tmp_path, fault):
+    def edit(index, hdu):
+        hdu.header["CRPIX1"] += 9 * (index == 0)
+        return without_wcs(index, hdu) if fault == "missing" and index < 2 else None
+
+    movers = [mover(NIGHT, 150, 110, 6, -4, 60)]
+    table = xstack.search(write(NIGHT, tmp_path, movers, edit), pixels(3, 9))
+    assert_found(NIGHT, movers, table)
+    expected = NIGHT.wcs(0).wcs_pix2world(table["x"].value, table["y"].value, 0)
+    np.testing.assert_allclose([table["ra"].value, table["dec"].value], expected, atol=0.1 / 3600, rtol=0)
+
+
+def test_undersampled_stars_are_found_in_every_exposure(tmp_path):
+    night = replace(NIGHT, fwhm=1.3, seeing_change=0, stars_per_mpx=800)
+    assert all(row["usable"] for row in xstack.info(write(night, tmp_path)))
+
+
 def test_a_mosaic_larger_than_its_first_chips_distortion_allows_is_still_placed(tmp_path):
     def edit(index, hdu):
         hdus = fits.HDUList([fits.PrimaryHDU()])

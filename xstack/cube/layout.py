@@ -221,7 +221,7 @@ def agreed_wcs(layout: Layout, results: list[Arrays]) -> str:
     if len(own) < 4 or not layout.wcs:
         return layout.wcs
     shift = np.median(moves := np.array(list(own.values())), axis=0)
-    if np.hypot(*shift) < max(0.2, np.median(np.hypot(*(moves - shift).T)) * max(1.5, 5 / np.sqrt(len(own)))):
+    if np.hypot(*shift) < max(0.2, np.median(np.hypot(*(moves - shift).T)) * max(2.5, 7 / np.sqrt(len(own)))):
         return layout.wcs
     layout.reference.notes.append(f"its WCS was moved {np.hypot(*shift):.2f} px, to agree with most others")
     corners = grid_points(layout.job.canvas, 2)

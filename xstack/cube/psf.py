@@ -39,7 +39,7 @@ def psf_fwhm(psf: NDArray) -> float:
     padded = np.pad(psf, max(psf.shape)).astype(np.float32)
     guess = psf.sum() / np.sqrt(4 * np.pi * (psf**2).sum())
     y, x = (np.array(padded.shape) - 1) / 2
-    sigma = adaptive_moments(padded, np.ones(padded.shape, np.uint16), x, y, float(guess))[2]
+    sigma = adaptive_moments(padded, np.ones(padded.shape, np.uint16), x, y, float(guess), 0.0)[2]
     return FWHM_PER_SIGMA * float(sigma if np.isfinite(sigma) else guess)
 
 

@@ -12,6 +12,7 @@ from xstack.simd import any_greater, kernel, load, splat
 FWHM_PER_SIGMA = 2.3548
 _MOST_STARS = 300
 _LEAST_SNR = 12
+_NARROWEST = 0.7  # px: the least sigma of a window that still spans pixels
 _LANES = 16
 
 
@@ -57,7 +58,7 @@ def _peaks(image: NDArray, noise: float) -> NDArray:
 
 
 @kernel
-def adaptive_moments(image: NDArray, weight: NDArray, x: float, y: float, sigma: float) -> tuple:
+def adaptive_moments(image: NDArray, weight: NDArray, x: float, y: float, sigma: float, least: float) -> tuple:
     """Fit a round Gaussian. Returns x, y, sigma, amplitude and the ratio of the axes; sigma is NaN on failure."""
     for _ in range(40):
         reach = int(3.5 * sigma + 1.5)
@@ -78,7 +79,7 @@ def adaptive_moments(image: NDArray, weight: NDArray, x: float, y: float, sigma:
         if not (light > 0 and mxx + myy > 0):
             break
         # Under a window as wide as the source, moments are half their true values.
-        step_x, step_y, width = 2 * mx / light, 2 * my / light, np.sqrt((mxx + myy) / light)
+        step_x, step_y, width = 2 * mx / light, 2 * my / light, max(np.sqrt((mxx + myy) / light), least)
         done = max(abs(step_x), abs(step_y), abs(width - sigma)) < 2e-3 * sigma
         damping = min(1.0, sigma / (np.hypot(step_x, step_y) + 1e-9)) * 0.8
         x, y, sigma = x + damping * step_x, y + damping * step_y, width
@@ -91,13 +92,13 @@ def adaptive_moments(image: NDArray, weight: NDArray, x: float, y: float, sigma:
 
 
 @kernel
-def _measure(image: NDArray, weight: NDArray, peaks: NDArray) -> NDArray:
+def _measure(image: NDArray, weight: NDArray, peaks: NDArray, least: float) -> NDArray:
     shapes = np.empty((len(peaks), 5))
     for k in range(len(peaks)):
         x, y, half = int(peaks[k, 0]), int(peaks[k, 1]), 1
         while half < min(30, x, image.shape[1] - x - 1) and image[y, x + half] + image[y, x - half] > image[y, x]:
             half += 1
-        fit = adaptive_moments(image, weight, float(x), float(y), max(0.8, 0.85 * (half - 0.5)))
+        fit = adaptive_moments(image, weight, float(x), float(y), max(0.8, 0.85 * (half - 0.5)), least)
         for column in range(5):
             shapes[k, column] = fit[column]
     return shapes
@@ -107,7 +108,10 @@ def find_stars(image: NDArray, weight: NDArray, noise: float, usual_fwhm: float 
     """The sources on the stellar locus, or None if there are fewer than three. Other exposures have `usual_fwhm`."""
     peaks = _peaks(image, noise)
     peaks = peaks[np.argsort(-peaks[:, 2], kind="stable")[: 2 * _MOST_STARS]]
-    shapes = _measure(image, weight, peaks)
+    shapes = _measure(image, weight, peaks, 0.0)
+    # The fit collapses on an undersampled star in the middle of a pixel, as it should on a cosmic ray.
+    if (fitted := shapes[np.isfinite(shapes[:, 2]), 2]).size and np.quantile(fitted, 0.75) < 1.1 * _NARROWEST:
+        shapes = _measure(image, weight, peaks, _NARROWEST)
     x, y, sigma, amplitude, elongation = shapes[np.isfinite(shapes[:, 2])].T
     xy, snr = np.column_stack([x, y]), amplitude * np.sqrt(np.pi) * sigma / noise
     good = snr > _LEAST_SNR
