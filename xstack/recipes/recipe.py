@@ -21,6 +21,7 @@ _LONGEST_NAME = 200  # bytes
 _WILD = re.compile(r"[*?[]")
 _RIVALS = ({"threshold", "false_alarm"}, {"mag", "flux"}, {"planted", "fakes"})
 _KEYS = {*SETTINGS, "completeness"}
+_QUOTES = 'Text and ranges need straight quotes, as in rate = "2:25", and a path with backslashes needs single ones'
 
 
 @dataclass(frozen=True)
@@ -41,19 +42,17 @@ class Recipe:
     resources: dict[str, Any]
 
 
-def _load(path: Location) -> dict[str, Any]:
+def load_toml(path: Location, kind: str, advice: str) -> dict[str, Any]:
+    """`advice` follows a mistake of syntax."""
     try:
         return tomllib.loads(path.read_bytes().decode("utf-8-sig"))
     except OSError as error:
         cause = "no such file" if isinstance(error, FileNotFoundError) else error.strerror or error
-        raise InputError(f"{path}: {cause}. Give a TOML recipe.") from error
+        raise InputError(f"{path}: {cause}. Give a TOML {kind}.") from error
     except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Give a TOML recipe, saved as UTF-8.") from error
+        raise InputError(f"{path} is not UTF-8 text. Give a TOML {kind}, saved as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
-        raise InputError(
-            f'{path} is not valid TOML: {error}. Text and ranges need straight quotes, as in rate = "2:25", '
-            "and a path with backslashes needs single ones."
-        ) from error
+        raise InputError(f"{path} is not valid TOML: {error}. {advice}.") from error
 
 
 def _pattern(name: FileName, folder: Location) -> str:
@@ -137,7 +136,7 @@ def _require_folder_names(fields: list[Field]) -> None:
 
 def read_recipe(name: Name) -> Recipe:
     """Every mistake in the recipe itself is found here. Each field's inputs are looked for when it runs."""
-    document = _load(path := locate(name))
+    document = load_toml(path := locate(name), "recipe", _QUOTES)
     base = resolve(path.parent)
     with blaming(str(path)):
         top = read_keys(document, TOP)
