@@ -26,7 +26,7 @@ __all__ = [
     "with_outside",
 ]
 
-_CHANCE = 0.01  # of one ordinary source in the whole table seeming to repeat, if its groups are independent
+_REPEAT_FDR = 0.05  # among sources that seem to repeat, if groups are independent
 
 
 class ClassTest(NamedTuple):
@@ -165,7 +165,7 @@ def class_p(
             points = np.concatenate([held, features[measured]]) / spread
             distance = KDTree(fitted / spread).query(points, [min(neighbours, len(fitted))])[0][:, 0]
             p[measured, code] = conformal_p(distance[len(held) :], distance[: len(held)])
-    return ClassTest(classes.tolist(), p, (p <= alpha).all(axis=1), notes)
+    return ClassTest(classes.tolist(), p, p.max(axis=1) <= alpha, notes)
 
 
 def with_outside(level: ArrayLike, followup: ArrayLike, confirmed: ArrayLike) -> NDArray:
@@ -300,13 +300,13 @@ def _purity_notes(purity: dict[str, Any], groups: _Groups, p_l2: NDArray, unusua
     # Scores cannot tell a contaminant from an ordinary tail. But the sources that one hides still repeat: their second
     # group is higher than independent groups would give. That is a warning and no verdict, as groups may be dependent.
     n = groups.count
-    chance = n * (n - 1) / 2 * (p_l2 / np.maximum(n - 1, 1)) ** 2
-    hidden = np.sum((n > 1) & (chance * len(n) <= _CHANCE) & ~unusual)
+    chance = np.where(p_l2 < 1, n * (n - 1) / 2 * (p_l2 / np.maximum(n - 1, 1)) ** 2, 1)
+    hidden = np.sum((benjamini_hochberg(np.minimum(chance, 1)) <= _REPEAT_FDR) & ~unusual)
     if purity["met"] or hidden <= max(unusual.sum(), 2):
         return []
     return [
-        f"The reference may be impure: {hidden} sources score high in two groups, but miss L2 because reference "
-        "views score as high. Look at its highest views. If they are ordinary, these sources cannot be claimed."
+        f"{hidden} sources score high in two groups, but miss L2 because reference views score as high. "
+        "They may be too faint to claim, or the reference may be impure: look at its highest views."
     ]
 
 
