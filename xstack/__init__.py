@@ -9,6 +9,8 @@ from xstack.version import __version__
 if TYPE_CHECKING:
     from xstack.api import info, ingest, likelihood_images, plan, search
     from xstack.cube.store import open_cube
+    from xstack.evidence import ecad
+    from xstack.evidence.verify import verify
     from xstack.injection.grid import add_grids, collapse
     from xstack.injection.run import completeness
     from xstack.motion.linear import Linear
@@ -23,6 +25,7 @@ __all__ = [
     "collapse",
     "completeness",
     "demo",
+    "ecad",
     "info",
     "ingest",
     "likelihood_images",
@@ -30,12 +33,14 @@ __all__ = [
     "plan",
     "run",
     "search",
+    "verify",
 ]
 _HOMES = {
     "Linear": "motion.linear",
     "demo": "report.demo",
     "open_cube": "cube.store",
     "run": "recipes.run",
+    "verify": "evidence.verify",
     "completeness": "injection.run",
     "add_grids": "injection.grid",
     "collapse": "injection.grid",
@@ -46,6 +51,8 @@ def __getattr__(name: str) -> Any:
     """Import on first use, so that `import xstack` and `xstack --help` are quick."""
     if name not in __all__:
         raise AttributeError(f"module 'xstack' has no attribute {name!r}")
+    if name == "ecad":
+        return import_module("xstack.evidence.ecad")
     return getattr(import_module(f"xstack.{_HOMES.get(name, 'api')}"), name)
 
 

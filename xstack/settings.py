@@ -11,7 +11,8 @@ from typing import Any
 
 from xstack.errors import InputError
 
-LEAST_MEMORY, MOST_FAKES = 16e6, 1_000_000
+LEAST_MEMORY, MOST_FAKES, MOST_NULLS = 16e6, 1_000_000, 1000
+DEFAULT_FALSE_ALARM, DEFAULT_NULLS, DEFAULT_FDR = 0.01, 3, 0.1
 Range = tuple[float, float]
 
 
@@ -92,8 +93,12 @@ class Detection:
 
     threshold: float | None = _option(None, float, "SNR", "accept tracks above this S/N")
     false_alarm: float | None = _option(
-        None, float, "P", "chance that noise alone gives any accepted track (default 0.01)"
+        None, float, "P", f"chance of any accepted track where nothing moves (default {DEFAULT_FALSE_ALARM})"
     )
+    nulls: int | None = _option(
+        None, int, "K", f"null searches with shuffled times (default {DEFAULT_NULLS}, or none with --threshold)"
+    )
+    fdr: float | None = _option(None, float, "Q", f"false discovery rate of levels 1 and 2 (default {DEFAULT_FDR})")
     mismatch: float = _option(0.3, float, "F", "largest mean share of S/N that the screen's bank may lose")
     dismissal: float = _option(0.02, float, "P", "chance that the screen drops a track just at the threshold")
 
@@ -104,6 +109,14 @@ class Detection:
         _require_between(self, "false_alarm", 1e-30, 0.999)
         _require_between(self, "mismatch", 0.01, 0.5)
         _require_between(self, "dismissal", 1e-6, 0.5)
+        _require_whole(self, "nulls", 0, MOST_NULLS)
+        _require_between(self, "fdr", 1e-6, 0.999)
+        if self.fdr is not None and not self.shuffles:
+            raise InputError("--fdr needs null searches to compare with. Add --nulls K, with K of 1 or more.")
+
+    @property
+    def shuffles(self) -> int:
+        return self.nulls if self.nulls is not None else DEFAULT_NULLS if self.threshold is None else 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from xstack.buffers import Buffers
 from xstack.candidates.follow import Night, follow, night_of, promising, track_dtype
 from xstack.candidates.peel import CLEAR, peel
-from xstack.candidates.refine import refine, refined_dtype
+from xstack.candidates.refine import Levels, refine, refined_dtype
 from xstack.candidates.vet import Flag, outliers, vet_curve
 from xstack.cube.boxes import Box, even_size
 from xstack.cube.schema import LARGEST_CHUNK
@@ -22,7 +22,7 @@ from xstack.engine.plan import Design, Plan, ScreenTask
 from xstack.engine.screen import prepare_templates, screen
 from xstack.errors import InputError
 from xstack.likelihood.calibrate import calibrate
-from xstack.likelihood.packed import PackedImages, pack_task
+from xstack.likelihood.packed import Images, PackedImages, pack_task
 from xstack.likelihood.window import NoiseModel
 from xstack.motion.bank import straight_offsets
 from xstack.paths import Location
@@ -37,7 +37,7 @@ _LEAST_TRAIL_EFFICIENCY = 0.85  # A lower screen threshold would let the noise s
 
 @dataclass(frozen=True)
 class Context:
-    images: PackedImages
+    images: Images
     design: Design
     night: Night
     memory_bytes: int
@@ -102,7 +102,8 @@ def search_tile(shared: tuple[Context, Buffers], task: ScreenTask) -> Arrays:
 
 def refine_tracks(context: Context, tracks: NDArray, crossings: NDArray) -> NDArray:
     voxels = min(context.memory_bytes / 20, 1e7)
-    return refine(context.images, context.night, tracks, crossings, context.design.threshold, voxels)
+    levels = Levels(context.design.threshold, context.design.vetting)
+    return refine(context.images, context.night, tracks, crossings, levels, voxels)
 
 
 def _refine_task(context: Context, task: RefineTask) -> Arrays:
@@ -161,15 +162,24 @@ def measure_noise(stack: Stack, runner: Runner) -> NoiseModel:
     return calibrate(stack, FILTER_LOSS, partial(runner.map, "Measuring noise"))
 
 
-def trace_tracks(model: NoiseModel, plan: Plan, runner: Runner, scratch: Location) -> Found:
-    """Run a plan, with likelihood images under `scratch`, to one refined, vetted track for each object."""
-    stack, design, device, folder = model.stack, plan.design, runner.resources.device, scratch / "likelihood"
+def pack_images(model: NoiseModel, plan: Plan, runner: Runner, folder: Location) -> Images:
     images = PackedImages.under(folder, model, plan.tiles[0].shape)
-    packed = runner.map("Likelihood images", pack_task, (images, device, Buffers()), plan.tiles, folder)
-    night = night_of(model, design.metric, design.lattice.clip)
-    context = Context(images.holding(packed), design, night, plan.sizes.memory_bytes, device)
+    shared = images, runner.resources.device, Buffers()
+    return images.holding(runner.map("Likelihood images", pack_task, shared, plan.tiles, folder))
+
+
+def search_images(images: Images, plan: Plan, runner: Runner) -> Found:
+    """Run a plan to one refined, vetted track for each object."""
+    stack, design = images.model.stack, plan.design
+    night = night_of(images.model, design.metric, design.lattice.clip)
+    context = Context(images, design, night, plan.sizes.memory_bytes, runner.resources.device)
     followed = _gather(runner.map("Searching", search_tile, (context, Buffers()), plan.tasks), track_dtype(len(stack)))
     tracks, refined = _refine_all(followed, context, runner, plan.sizes.threads)
     if len(tracks):
         tracks["flags"][design.outside(stack, tracks["state"])] |= Flag.OUTSIDE_BANK
     return Found(tracks, refined, followed, context)
+
+
+def trace_tracks(model: NoiseModel, plan: Plan, runner: Runner, scratch: Location) -> Found:
+    """A whole search, with likelihood images under `scratch`."""
+    return search_images(pack_images(model, plan, runner, scratch / "likelihood"), plan, runner)

@@ -58,6 +58,7 @@ class Runner:
     cluster: Cluster | None = None
     tasks_run: int = 0
     tasks_reused: int = 0
+    _title: str = ""
     _work: Workspace | None = None
     _maps: Counter[str] = field(default_factory=Counter)
     _needed: tuple[str, ...] = ()  # files that a worker must see, however late it joins
@@ -127,6 +128,15 @@ class Runner:
         finally:
             self._work, self._maps, self._needed = outer
 
+    @contextmanager
+    def titled(self, title: str) -> Iterator[None]:
+        """Within this, progress bars say which of several searches they belong to."""
+        self._title = f"{title}: "
+        try:
+            yield
+        finally:
+            self._title = ""
+
     def map(
         self,
         label: str,
@@ -149,7 +159,7 @@ class Runner:
         console = Console(stderr=True)
         shown = self.resources.progress and (console.is_terminal or console.is_jupyter)
         with Progress(console=console, transient=True, disable=not shown) as progress:
-            bar = progress.add_task(label, total=len(items), completed=len(results))
+            bar = progress.add_task(self._title + label, total=len(items), completed=len(results))
 
             def record(batch: dict[int, Arrays]) -> None:
                 results.update({wanted[index]: result for index, result in batch.items()})

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from xstack.candidates.peel import positions
 from xstack.candidates.projection import sky_under, taken_by_sky
-from xstack.candidates.stamps import Geometry, Stamps
+from xstack.candidates.stamps import Geometry, TrackPixels
 from xstack.cube.psf import resized
 from xstack.cube.resample import SLOPES, TAPS, interpolate, split_position
 from xstack.likelihood.window import NoiseModel
@@ -109,21 +109,28 @@ class Solution:
 
 
 class TrackFit:
-    """The likelihood of one track's stamps, which were cut with `mover` kept out of the static sky."""
+    """The likelihood of one track's stamps, cut with a source of `flux` at `state` kept out of the static sky.
 
-    def __init__(self, model: NoiseModel, geometry: Geometry, stamps: Stamps, psf: NDArray, mover: NDArray) -> None:
-        self._model, self._geometry, self._stamps, self._psf = model, geometry, stamps, psf
-        self._mover, self._hours = mover, model.stack.hours
-        if stamps.inverse_precision is not None:
-            self._sky = sky_under(stamps, model.design)
+    The first `free` of (x, y, vx, vy) are fitted.
+    """
+
+    def __init__(self, pixels: TrackPixels, state: NDArray, flux: float, free: int = 4) -> None:
+        model, geometry = pixels.model, pixels.geometry
+        self._model, self._geometry, self._hours, self._free = model, geometry, model.stack.hours, free
+        self._psf = trailed_psf(model, geometry, state[2:])
+        where = offsets_in(pixels.layout.corners, state, self._hours)
+        self._mover = np.float32(flux) * render(self._psf, where, geometry.shape)[0]
+        self.stamps = pixels.stamps(self._mover)
+        if self.stamps.inverse_precision is not None:
+            self._sky = sky_under(self.stamps, model.design)
 
     def within_stamps(self, state: NDArray, reach: float) -> bool:
         middle = np.array(self._geometry.shape[::-1]) // 2
-        return bool(np.abs(offsets_in(self._stamps.corners, state, self._hours) - middle).max() <= reach + 0.5)
+        return bool(np.abs(offsets_in(self.stamps.corners, state, self._hours) - middle).max() <= reach + 0.5)
 
     def evaluate(self, state: NDArray, used: NDArray) -> Solution:
         """The best flux at `state`, from the `used` exposures, and a Gauss-Newton step."""
-        stamps, hours, count = self._stamps, self._hours, len(self._hours)
+        stamps, hours, count = self.stamps, self._hours, len(self._hours)
         where = offsets_in(stamps.corners, state, hours)
         images = render(self._psf, where, self._geometry.shape, 3)
         products = _products(
@@ -140,7 +147,9 @@ class TrackFit:
         # A track that the template swallows whole has nothing left but rounding error.
         information[0, 0] = max(information[0, 0], 0.02 * products[used, 0, 0].sum(), 1e-30)
         flux = score[0] / information[0, 0]
-        step = np.linalg.lstsq(information, score - flux * information[0], rcond=1e-12)[0][1:] / max(flux, 1e-30)
+        step, free = np.zeros(5), slice(self._free + 1)
+        step[free] = np.linalg.lstsq(information[free, free], (score - flux * information[0])[free], rcond=1e-12)[0]
+        step = step[1:] / max(flux, 1e-30)
         return Solution(state, flux, flux * np.sqrt(information[0, 0]), information, step, products)
 
     def maximise(self, best: Solution, used: NDArray) -> Solution:

@@ -156,7 +156,8 @@ def _extent(cutouts: Cutouts, night: Night, track: NDArray) -> float:
 
 
 @kernel
-def _erase(cutouts: Cutouts, night: Night, track: NDArray, radius: float) -> None:
+def erase(cutouts: Cutouts, night: Night, track: NDArray, radius: float) -> None:
+    """Set to 0 whatever is within `radius` of a track's trail in each exposure."""
     values, layout = cutouts
     speed = np.hypot(track[2], track[3]) + 1e-9
     for i in range(len(layout)):
@@ -185,7 +186,7 @@ def _next_track(
             continue
         snr, _ = _measure(cutouts, night, track, curve, np.empty(4))
         radius = _extent(cutouts, night, track)
-        _erase(cutouts, night, track, radius)
+        erase(cutouts, night, track, radius)
         return index + 1, snr, radius
     return len(seeds), 0.0, 0.0
 

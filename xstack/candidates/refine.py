@@ -1,20 +1,18 @@
 """Refine tracks on the cube's own pixels, and vet them."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xstack.buffers import Buffers
 from xstack.candidates import vet
-from xstack.candidates.fit import Solution, TrackFit, offsets_in, render, trailed_psf
+from xstack.candidates.fit import Solution, TrackFit
 from xstack.candidates.follow import Night, kept_at, track_dtype
 from xstack.candidates.peel import CLEAR, COVERED, crossing_dtype
-from xstack.candidates.stamps import Stamps, TrackPixels, geometry_for, lay_out
+from xstack.candidates.stamps import Stamps, TrackPixels, read_tracks
 from xstack.candidates.surroundings import peak_and_arm
-from xstack.likelihood.packed import PackedImages
+from xstack.likelihood.packed import Images
 
 _MOST_RECUTS, _MOST_TEMPLATES, _MOST_CLIPS = 3, 6, 3
 _DAZZLING = 50
@@ -28,39 +26,31 @@ class Fitted(NamedTuple):
     centred: bool  # on its stamps; if not, they must be cut again
 
 
+class Levels(NamedTuple):
+    """In S/N. A track under `threshold` is dropped, and one under `vetting` is vetted as if it only just passed."""
+
+    threshold: float
+    vetting: float
+
+
+# With a track's pairs, these give its S/N: (A - sky_a) / sqrt(B - sky_b) - borrowed.
+TERMS = np.dtype([(name, "f8") for name in ("sky_a", "sky_b", "borrowed")])
+
+
 def refined_dtype(exposures: int) -> np.dtype:
-    """`snr` leaves out the outlying exposures, and `raw_snr` does not. `error` is that of `state`."""
+    """`snr` and `curve` omit the exposures whose pairs are in `left_out`. `raw_snr` omits only those under a
+    stronger mover. `error` is that of `state`.
+    """
     more = [("raw_snr", "f8"), ("flux", "f8"), ("flux_err", "f8"), ("error", "f8", 4), ("n", "i8"), ("flags", "i8")]
-    return np.dtype(track_dtype(exposures).descr + more + [("crossing", crossing_dtype(exposures))])
-
-
-def _read(images: PackedImages, states: NDArray, voxels: float) -> Iterator[TrackPixels]:
-    """Each track's pixels, read for as many tracks at once as `voxels` allows: a file is opened once for all."""
-    stack = images.model.stack
-    geometries = [geometry_for(images, float(np.hypot(*state[2:]))) for state in states]
-    layouts = [lay_out(images, *pair) for pair in zip(geometries, states, strict=True)]
-    start, buffers = 0, Buffers()
-    while start < len(states):
-        geometry, stop = geometries[start], start + 1
-        room = voxels / (len(stack) * np.prod(geometry.patch_shape)) - len(layouts[start].windows)
-        while stop < len(states) and geometries[stop] == geometry and (room := room - len(layouts[stop].windows)) >= 0:
-            stop += 1
-        windows = [layout.windows for layout in layouts[start:stop]]
-        image, weight = stack.read(np.arange(len(stack)), np.concatenate(windows), geometry.patch_shape, buffers)
-        ends = np.cumsum([len(part) for part in windows])[:-1]
-        for layout, *arrays in zip(layouts[start:stop], np.split(image, ends), np.split(weight, ends), strict=True):
-            yield TrackPixels(images, geometry, layout, *arrays)
-        start = stop
+    each = [("crossing", crossing_dtype(exposures)), ("left_out", "f4", (2, exposures)), ("starry", "?", (exposures,))]
+    return np.dtype([*track_dtype(exposures).descr, *more, *each, ("terms", TERMS)])
 
 
 def _fit(pixels: TrackPixels, state: NDArray, flux: float, free: NDArray) -> Fitted:
     """Fit the `free` exposures, less outliers."""
-    model, geometry, corners = pixels.images.model, pixels.geometry, pixels.layout.corners
+    model, geometry = pixels.model, pixels.geometry
     for _ in range(_MOST_TEMPLATES):
-        psf = trailed_psf(model, geometry, state[2:])
-        mover = np.float32(flux) * render(psf, offsets_in(corners, state, model.stack.hours), geometry.shape)[0]
-        stamps = pixels.stamps(mover)
-        fit = TrackFit(model, geometry, stamps, psf, mover)
+        fit = TrackFit(pixels, state, flux)
         best, used = fit.evaluate(state, free), free
         for attempt in range(_MOST_CLIPS + 1):
             wanted = used & ~vet.outliers(*(best.curve * used))
@@ -75,7 +65,7 @@ def _fit(pixels: TrackPixels, state: NDArray, flux: float, free: NDArray) -> Fit
         small = change @ best.information @ change < max(_SETTLED, (0.003 * best.snr) ** 2)
         if small or best.snr < 3 or model.stack.differenced:
             break
-    return Fitted(best, stamps, used, fit.within_stamps(state, geometry.slack))
+    return Fitted(best, fit.stamps, used, fit.within_stamps(state, geometry.slack))
 
 
 def _errors(best: Solution, used: NDArray) -> NDArray:
@@ -92,8 +82,9 @@ def _errors(best: Solution, used: NDArray) -> NDArray:
     return np.sqrt(np.abs(variance) * max(scatter, 1) * faintness)
 
 
-def _vet(pixels: TrackPixels, night: Night, fitted: Fitted, shadow: NDArray, threshold: float) -> vet.Flag:
-    (best, stamps, used, _), model = fitted, pixels.images.model
+def _vet(images: Images, night: Night, fitted: Fitted, shadow: NDArray, levels: Levels) -> vet.Flag:
+    (best, stamps, used, _), model = fitted, images.model
+    threshold = levels.threshold if best.snr < levels.threshold else min(levels.vetting, best.snr)
     curve = best.curve * used
     a, b = best.curve * (shadow != COVERED)
     flags = vet.vet_curve(a, b, ~used, model.stack.least_exposures)
@@ -108,13 +99,11 @@ def _vet(pixels: TrackPixels, night: Night, fitted: Fitted, shadow: NDArray, thr
         return flags | vet.Flag.FEW_EXPOSURES
     clip = max(4.0, 1.5 * best.flux * float(np.sqrt(curve[1].max())))
     clear = used & (shadow == CLEAR)
-    peak, arm = peak_and_arm(pixels.images, night, best.state, clear if 3 * clear.sum() > used.sum() else used, clip)
+    peak, arm = peak_and_arm(images, night, best.state, clear if 3 * clear.sum() > used.sum() else used, clip)
     return flags | vet.vet_shape(min(best.snr, 1.1 * peak), arm, threshold)
 
 
-def refine(
-    images: PackedImages, night: Night, tracks: NDArray, crossings: NDArray, threshold: float, voxels: float
-) -> NDArray:
+def refine(images: Images, night: Night, tracks: NDArray, crossings: NDArray, levels: Levels, voxels: float) -> NDArray:
     """Refine followed `tracks`, allowing for the stronger ones that cross them."""
     model = images.model
     out = np.zeros(len(tracks), refined_dtype(len(model.stack)))
@@ -124,24 +113,27 @@ def refine(
     waiting = np.argsort(np.hypot(*tracks["state"][:, 2:].T), kind="stable")  # Like speeds share a stamp size.
     for _ in range(_MOST_RECUTS):
         moved = []
-        for k, pixels in zip(waiting, _read(images, out["state"][waiting], voxels), strict=True):
+        for k, pixels in zip(waiting, read_tracks(model, images.trust, out["state"][waiting], voxels), strict=True):
             row, free = out[k], crossings["shadow"][k] != COVERED
             best, stamps, used, centred = _fit(pixels, row["state"].copy(), row["flux"] / model.flux_unit, free)
-            best = replace(best, snr=best.snr - crossings["borrowed"][k])
+            wider, borrowed = model.widening(np.hypot(*best.state[2:])), crossings["borrowed"][k]
+            sky = best.curve @ used - best.information[0, 0] * np.array([best.flux, 1])
+            row["terms"], row["starry"] = (*sky / wider**2, borrowed / wider), stamps.starry
+            best = replace(best, snr=best.snr - borrowed)
             best = replace(best, flux=best.snr / np.sqrt(best.information[0, 0]))
-            wider = model.widening(np.hypot(*best.state[2:]))
             best = replace(
                 best, snr=best.snr / wider, information=best.information / wider**2, products=best.products / wider**2
             )
             (a, b), curve = best.curve * free, best.curve * used
             row["state"], row["snr"], row["curve"], row["error"] = (best.state, best.snr, curve, _errors(best, used))
+            row["left_out"] = best.curve - curve
             row["raw_snr"] = a.sum() / np.sqrt(b.sum()) if (used != free).any() else best.snr
             row["flux"], row["flux_err"] = np.array([best.flux, best.information[0, 0] ** -0.5]) * model.flux_unit
             row["n"] = np.count_nonzero(
                 curve[1] > 0.02 * (curve[1] / model.point_response**2).max() * model.point_response**2
             )
-            row["flags"] = _vet(pixels, night, Fitted(best, stamps, used, centred), crossings["shadow"][k], threshold)
-            if not centred and best.snr > threshold - 2:
+            row["flags"] = _vet(images, night, Fitted(best, stamps, used, centred), crossings["shadow"][k], levels)
+            if not centred and best.snr > levels.threshold - 2:
                 moved.append(k)
         waiting = np.array(moved, int)
     return out

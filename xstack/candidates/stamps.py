@@ -1,15 +1,18 @@
 """The pixels under a track, with the static sky fitted afresh and the mover kept out of it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from xstack.buffers import Buffers
 from xstack.candidates.peel import positions
+from xstack.cube.chunks import Windows
 from xstack.cube.schema import WEIGHT_STEPS
+from xstack.cube.stack import Stack
 from xstack.likelihood.filters import enclosing_radius
-from xstack.likelihood.packed import PackedImages
-from xstack.likelihood.window import filter_window, remove_static
+from xstack.likelihood.window import NoiseModel, filter_window, remove_static
 from xstack.simd import kernel
 
 _TRUSTED = 0.95
@@ -42,10 +45,9 @@ class Geometry:
         return self.shape[0] + self.piece, self.shape[1] + self.piece
 
 
-def geometry_for(images: PackedImages, speed: float) -> Geometry:
-    stack = images.model.stack
+def _geometry(stack: Stack, speed: float, least_fwhm: float) -> Geometry:
     slack = int(np.ceil(0.5 * stack.fwhm))
-    radius = max(enclosing_radius(stack.psf, stack.share, 2e-3), 1.3 * stack.fwhm)
+    radius = max(enclosing_radius(stack.psf, stack.share, 2e-3), least_fwhm * stack.fwhm)
     side = 2 * int(np.ceil(radius + speed * stack.exposure_h.max() / 2) + slack) + 1
     return Geometry((side, -(-side // 8) * 8), slack, 0 if stack.differenced else side)
 
@@ -59,8 +61,7 @@ class Layout:
     windows: NDArray  # (window, exposure, (y, x))
 
 
-def lay_out(images: PackedImages, geometry: Geometry, state: NDArray) -> Layout:
-    stack = images.model.stack
+def _lay_out(stack: Stack, geometry: Geometry, state: NDArray) -> Layout:
     centres = np.rint(positions(state, stack.hours)[:, ::-1]).astype(np.int64)
     corners = centres - np.array(geometry.shape) // 2
     if stack.differenced:
@@ -132,22 +133,33 @@ def _weigh(cut: NDArray, mover: NDArray, gain: NDArray) -> NDArray:
     return sums
 
 
+@dataclass(frozen=True)
 class TrackPixels:
     """One track's windows of the cube."""
 
-    def __init__(self, images: PackedImages, geometry: Geometry, layout: Layout, image: NDArray, weight: NDArray):
-        self.images, self.geometry, self.layout = images, geometry, layout
-        self._image, self._weight = image, weight
-        self._trust = images.trust.read(np.zeros(len(layout.corners), int), layout.corners[None], geometry.shape)[0]
+    model: NoiseModel
+    geometry: Geometry
+    layout: Layout
+    image: NDArray
+    weight: NDArray
+    trust: NDArray | float
+
+    def with_static(self) -> NDArray:
+        """The stamps' pixels and weights, as the cube has them."""
+        out, layout = np.zeros((2, len(self.layout.corners), *self.geometry.shape), np.float32), self.layout
+        for k, window in enumerate(layout.windows):
+            for patch, stamps in zip((self.image[k], self.weight[k]), out, strict=True):
+                _cut(patch, np.flatnonzero(layout.patch == k), layout.corners - window, stamps)
+        return out
 
     def stamps(self, mover: NDArray) -> Stamps:
         """Cut the stamps. `mover` is the light to keep out of the static sky, on the same stamps."""
-        model, corners, shape = self.images.model, self.layout.corners, self.geometry.shape
+        model, corners, shape = self.model, self.layout.corners, self.geometry.shape
         cut = np.zeros((6, *mover.shape), np.float32)
         data, weight, raw, trust, starlight, inverse = cut
-        trust[:] = self._trust
+        trust[:] = self.trust
         if model.stack.differenced:
-            data[:], weight[:], raw[:] = self._image[0], self._weight[0], self._weight[0]
+            data[:], weight[:], raw[:] = self.image[0], self.weight[0], self.weight[0]
         else:
             self._without_static(mover, cut)
         before, after, *means, blank = _weigh(cut.reshape(6, len(mover), -1), mover.reshape(len(mover), -1), model.gain)
@@ -168,11 +180,11 @@ class TrackPixels:
         )
 
     def _without_static(self, mover: NDArray, cut: NDArray) -> None:
-        model, layout, (data, lowered, raw, trust, starlight, inverse) = self.images.model, self.layout, cut
+        model, layout, (data, lowered, raw, trust, starlight, inverse) = self.model, self.layout, cut
         everything, sigma = np.arange(len(mover)), model.sigma.astype(np.float32)
         for k, window in enumerate(layout.windows[:, 0]):
             members, offsets = np.flatnonzero(layout.patch == k), layout.corners - window
-            image, weight = self._image[k].copy(), self._weight[k].copy()
+            image, weight = self.image[k].copy(), self.weight[k].copy()
             _cut(weight, members, offsets, raw)
             _add_stamps(image, offsets, mover, -sigma)
             sky = remove_static(model, everything, image, weight)
@@ -183,3 +195,25 @@ class TrackPixels:
             _cut(sky.inverse_precision[None], members, offsets, inverse)
             if trust[members].min() < _TRUSTED:  # The mover's own trough in the template may have lowered it.
                 _cut(filter_window(model, everything, image, weight, sky).trust[None], members, offsets, trust)
+
+
+def read_tracks(
+    model: NoiseModel, trust: Windows | None, states: NDArray, voxels: float, least_fwhm: float = 1.3
+) -> Iterator[TrackPixels]:
+    """Each track's pixels, out to `least_fwhm` or more. As many as `voxels` allows share each opening of a file."""
+    stack = model.stack
+    geometries = [_geometry(stack, float(np.hypot(*state[2:])), least_fwhm) for state in states]
+    layouts = [_lay_out(stack, *pair) for pair in zip(geometries, states, strict=True)]
+    start, buffers, first = 0, Buffers(), np.zeros(len(stack), int)
+    while start < len(states):
+        geometry, stop = geometries[start], start + 1
+        room = voxels / (len(stack) * np.prod(geometry.patch_shape)) - len(layouts[start].windows)
+        while stop < len(states) and geometries[stop] == geometry and (room := room - len(layouts[stop].windows)) >= 0:
+            stop += 1
+        windows = [layout.windows for layout in layouts[start:stop]]
+        arrays = stack.read(np.arange(len(stack)), np.concatenate(windows), geometry.patch_shape, buffers)
+        ends = np.cumsum([len(part) for part in windows])[:-1]
+        for layout, image, weight in zip(layouts[start:stop], *(np.split(each, ends) for each in arrays), strict=True):
+            trusted = 1.0 if trust is None else trust.read(first, layout.corners[None], geometry.shape)[0]
+            yield TrackPixels(model, geometry, layout, image, weight, trusted)
+        start = stop

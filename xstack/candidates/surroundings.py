@@ -9,13 +9,13 @@ from xstack.candidates.follow import Night, kept_at, nearest_pairs
 from xstack.candidates.peel import ARM_RADII, positions
 from xstack.engine.cutouts import Cutouts
 from xstack.likelihood.codes import SNR_OF_CODE
-from xstack.likelihood.packed import PackedImages
+from xstack.likelihood.packed import Images
 
 _DIRECTIONS = np.pi * np.arange(12) / 12
 _MOST_VALUES = 2**22  # read at once
 
 
-def cutouts_along(images: PackedImages, states: NDArray, reach: float) -> Iterator[Cutouts]:
+def cutouts_along(images: Images, states: NDArray, reach: float) -> Iterator[Cutouts]:
     """For each track, square cutouts centred on it in every exposure."""
     hours, side = images.model.stack.hours, 2 * int(reach + 2) + 1
     exposures, sides = np.arange(len(hours)), np.full(len(hours), side)
@@ -25,7 +25,7 @@ def cutouts_along(images: PackedImages, states: NDArray, reach: float) -> Iterat
             yield Cutouts(values.ravel(), np.column_stack([exposures * side**2, top, sides, left, sides]))
 
 
-def peak_and_arm(images: PackedImages, night: Night, state: NDArray, used: NDArray, clip: float) -> tuple[float, float]:
+def peak_and_arm(images: Images, night: Night, state: NDArray, used: NDArray, clip: float) -> tuple[float, float]:
     """A track's S/N in the likelihood images, and the mean of parallel tracks in the brightest direction.
 
     Only the `used` exposures count, and none for more than `clip`.

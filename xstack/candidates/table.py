@@ -2,6 +2,7 @@
 
 import io
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from xstack.cube.astrometry import Sky
 from xstack.cube.stack import Stack
 from xstack.paths import Location, remove, write_whole
 
-RESULT = "candidates.ecsv"
+RESULT, RESULT_FORMAT = "candidates.ecsv", 2
 _SPEED, _RATE = u.pix / u.hour, u.arcsec / u.hour
 COLUMNS = {
     "id": (None, "rank in this run, from 1"),
@@ -35,12 +36,30 @@ COLUMNS = {
     "n_exposures": (None, "exposures that contribute"),
     "flags": (None, "why the track is doubted, as names joined by a vertical bar; empty if it is not"),
     "accepted": (None, "true where it passes the threshold and the vetting"),
-    "level": (None, "evidence level; 0 is a statistical detection"),
+    "level": (None, "0, or 1 if unusual in one third of the exposures, or 2 if in two, at the false discovery rate"),
     "x_err": (u.pix, "error of x"),
     "y_err": (u.pix, "error of y"),
     "vx_err": (_SPEED, "error of vx"),
     "vy_err": (_SPEED, "error of vy"),
+    "false_tracks": (None, "false tracks that a search gives at this S/N or above; NaN with no nulls"),
+    "false_tracks_low": (None, "lower end of its 95% interval"),
+    "false_tracks_high": (None, "upper end of that interval"),
+    "extrapolated": (None, "true where no null track is as high, so that false_tracks rests on a fitted tail"),
+    "p_l1": (None, "p-value for being unusual in one third; NaN with no nulls, or if the vetting fails"),
+    "p_l2": (None, "p-value for being unusual in two thirds"),
+    "q_l2": (None, "the lowest false discovery rate at which it reaches level 2"),
+    "motion_class": (None, "the known class that moves like this, or unexplained; empty with no WCS"),
+    "p_class": (None, "the largest p-value of any known class"),
 }
+# What the columns that format 1 lacks hold when nothing is known.
+UNKNOWN: dict[str, Any] = {
+    **dict.fromkeys(
+        ("false_tracks", "false_tracks_low", "false_tracks_high", "p_l1", "p_l2", "q_l2", "p_class"), np.nan
+    ),
+    **{"level": 0, "extrapolated": False, "motion_class": ""},
+}
+_SHOWN = {".6f": "mjd_utc ra dec", ".1f": "snr", ".5g": "flux", ".2f": "x y vx vy rate_ra rate_dec mag"}
+_FORMATS = {name: spec for spec, names in _SHOWN.items() for name in names.split()}
 
 
 def track_columns(tracks: NDArray, stack: Stack, wcs: str, zero_point: float | None) -> dict[str, NDArray]:
@@ -61,9 +80,8 @@ def track_columns(tracks: NDArray, stack: Stack, wcs: str, zero_point: float | N
     }
 
 
-def make_table(tracks: NDArray, stack: Stack, wcs: str, zero_point: float | None) -> QTable:
-    """Refined tracks as a table, strongest first."""
-    tracks = tracks[np.argsort(-tracks["snr"], kind="stable")]
+def make_table(tracks: NDArray, stack: Stack, wcs: str, zero_point: float | None, evidence: dict[str, Any]) -> QTable:
+    """Refined tracks as a table, with the columns that are known of their `evidence`."""
     values = {
         "id": np.arange(1, len(tracks) + 1),
         **track_columns(tracks, stack, wcs, zero_point),
@@ -71,10 +89,18 @@ def make_table(tracks: NDArray, stack: Stack, wcs: str, zero_point: float | None
         "n_exposures": tracks["n"],
         "flags": np.array([names(flags) for flags in tracks["flags"]], "U"),
         "accepted": tracks["flags"] == 0,
-        "level": np.zeros(len(tracks), int),
         **dict(zip(("x_err", "y_err", "vx_err", "vy_err"), tracks["error"].T, strict=True)),
+        **{name: evidence.get(name, np.full(len(tracks), blank)) for name, blank in UNKNOWN.items()},
     }
-    return described(values, COLUMNS)
+    return for_display(described(values, COLUMNS))
+
+
+def for_display(table: QTable) -> QTable:
+    """Print and show a table of candidates with the digits that mean something. Its files keep them all."""
+    for name, column in table.columns.items():
+        if column.dtype.kind == "f":
+            column.info.format = _FORMATS.get(name, ".2g")
+    return table
 
 
 def described(values: dict[str, Any], columns: dict[str, Any]) -> QTable:
@@ -91,16 +117,31 @@ def as_ecsv(table: QTable) -> bytes:
     return text.getvalue().encode(errors="backslashreplace")
 
 
-def write_table(table: QTable, folder: Location, drafts: Location) -> None:
-    """Nothing in `folder` changes until both files are whole. `candidates.ecsv` comes last, and marks the end."""
+def from_ecsv(content: bytes) -> QTable:
+    return QTable.read(content.decode().split("\n"), format="ascii.ecsv")
+
+
+def write_table(table: QTable, folder: Location, drafts: Location, beside: Callable[[], None] = lambda: None) -> None:
+    """Nothing in `folder` changes until both files are whole. Then the old table goes, `beside` puts in place what
+    belongs with the new one, and `candidates.ecsv` comes last, and marks the end.
+    """
     write_whole(drafts / RESULT, as_ecsv(table))
     with tempfile.TemporaryDirectory() as local:  # astropy writes Parquet only to a path.
         table.write(parquet := Path(local, "candidates.parquet"))
         write_whole(drafts / parquet.name, parquet.read_bytes())
     remove(folder / RESULT)
+    beside()
     for name in (parquet.name, RESULT):
         folder.fs.mv((drafts / name).path, (folder / name).path)
 
 
 def read_table(folder: Location) -> QTable:
-    return QTable.read((folder / RESULT).read_text(encoding="utf-8").split("\n"), format="ascii.ecsv")
+    """A table of any format so far, with today's columns."""
+    table = from_ecsv((folder / RESULT).read_bytes())
+    if table.meta.get("format") == 1:
+        for name in [name for name in COLUMNS if name not in table.colnames and name in UNKNOWN]:
+            table[name] = np.full(len(table), UNKNOWN[name])
+    for name in table.colnames:  # ECSV reads empty text as missing.
+        if table[name].dtype.kind == "U" and hasattr(table[name], "filled"):
+            table[name] = table[name].filled("")
+    return table

@@ -23,6 +23,7 @@ class Flag(IntFlag):
     EDGE = 16
     OUTSIDE_BANK = 32
     EXTENDED = 64
+    BELOW_THRESHOLD = 128
 
 
 MEANINGS = {
@@ -33,8 +34,10 @@ MEANINGS = {
     Flag.EDGE: "the signal is found only at the edge of the data",
     Flag.OUTSIDE_BANK: "the refined velocity is outside the range that was asked for",
     Flag.EXTENDED: "the stack shows a ridge or a patch, such as a ghost or a dust ring, and no point on it",
+    Flag.BELOW_THRESHOLD: "the S/N is under the threshold that the null searches call for",
 }
-_SIGNIFICANCE, _PROOF = 3.0, 50.0
+_SIGNIFICANCE = 3.0
+_PROOF = 50.0  # This much S/N away from one place on the detector shows that the source is not fixed there.
 # A source that varies by a magnitude has at least 0.57 of its mean flux in either half of the night,
 # and 0.67 outside any third.
 _HALF_RATIO, _REST_RATIO = 0.4, 0.5
@@ -170,9 +173,8 @@ def vet_place(stack: Stack, state: NDArray, curve: NDArray, stamps: Stamps, exce
     if marginal or hidden or _stays_put(a, b, xy, radius) or _needs(a, b, stamps.starry, least_clean):
         flags |= Flag.STAR_RESIDUAL
     # A telescope may nearly follow a bright object, and then a little information elsewhere is proof enough.
-    if _stays_put(
-        a, b, np.nan_to_num(on_detector).clip(-1e9, 1e9), radius, min(0.1, _PROOF**2 * b.sum() / a.sum() ** 2)
-    ):
+    least_rest = min(0.1, _PROOF**2 * b.sum() / a.sum() ** 2)
+    if _stays_put(a, b, np.nan_to_num(on_detector).clip(-1e9, 1e9), radius, least_rest):
         flags |= Flag.DETECTOR_FIXED
     if _needs(a, b, stamps.clipped, least_clean):
         flags |= Flag.EDGE

@@ -14,6 +14,9 @@ from xstack.cube.schema import validate
 from xstack.cube.store import windows_of
 from xstack.errors import InputError
 
+_EACH: tuple[str, ...] = ("layers", "mjd_utc", "exposure_h", "noise", "flux_scale", "psf", "band")
+_EACH += ("footprints", "detector_boxes", "to_detector")
+
 
 @dataclass(frozen=True)
 class Stack:
@@ -46,6 +49,13 @@ class Stack:
         return Box(low[0], high[1], low[2], high[3])
 
     @cached_property
+    def exposure_of_layer(self) -> NDArray:
+        """The inverse of `layers`."""
+        exposures = np.zeros(self.layers.max() + 1, np.int64)
+        exposures[self.layers] = np.arange(len(self))
+        return exposures
+
+    @cached_property
     def psf_norm(self) -> NDArray:
         return np.sqrt((self.psf.astype(float) ** 2).sum(axis=(1, 2)))
 
@@ -64,22 +74,13 @@ class Stack:
     def hours(self) -> NDArray:
         return (self.mjd_utc - self.epoch_mjd_utc) * 24
 
+    def take(self, exposures: NDArray) -> "Stack":
+        return replace(self, **{name: getattr(self, name)[exposures] for name in _EACH})
+
     def within(self, box: Box) -> "Stack":
         """The part in a box. Positions keep their meaning, and pixels are read as quickly as from the whole."""
-        kept = box.meets(self.footprints)
-        names = (
-            "layers",
-            "mjd_utc",
-            "exposure_h",
-            "noise",
-            "flux_scale",
-            "psf",
-            "band",
-            "detector_boxes",
-            "to_detector",
-        )
-        footprints = np.clip(self.footprints[kept], np.repeat(box[::2], 2), np.repeat(box[1::2], 2))
-        return replace(self, footprints=footprints, **{name: getattr(self, name)[kept] for name in names})
+        part = self.take(box.meets(self.footprints))
+        return replace(part, footprints=np.clip(part.footprints, np.repeat(box[::2], 2), np.repeat(box[1::2], 2)))
 
     def read(
         self, exposures: NDArray, corners: NDArray, shape: tuple[int, int], buffers: Buffers

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from xstack.buffers import Buffers
 from xstack.cube.boxes import Box
-from xstack.cube.chunks import ChunkFiles
+from xstack.cube.chunks import Windows
 from xstack.likelihood.packed import GROUP
 
 
@@ -31,7 +31,7 @@ def cutout_boxes(tile: Box, reach: NDArray, footprints: NDArray, multiple: int) 
     return np.repeat(boxes, GROUP, axis=0)[: len(reach)]
 
 
-def read_cutouts(pixels: ChunkFiles, boxes: NDArray, buffers: Buffers) -> Cutouts:
+def read_cutouts(pixels: Windows, boxes: NDArray, buffers: Buffers) -> Cutouts:
     rows, columns = boxes[:, 1] - boxes[:, 0], boxes[:, 3] - boxes[:, 2]
     ends = np.cumsum(rows * columns)
     layout = np.column_stack([ends - rows * columns, boxes[:, 0], rows, boxes[:, 2], columns])

@@ -20,6 +20,7 @@ FILTER_LOSS = 0.01
 # and one exposure of one survivor followed up. Only their ratios choose the lattice.
 _SEGMENT_COST, _TRACK_COST, _FOLLOW_COST = 6e-11, 2e-11, 1.0e-7
 _HIGHEST_TARGET = 8.0  # Clipped sums grow slowly beyond this, so higher thresholds are screened as this one.
+_FOLLOW_SCATTER = 0.45  # Refinement seldom adds more S/N than this.
 _SHARING_LOSSES = np.array([0.0, 0.04, 0.08, 0.14, 0.25, 0.5])
 
 
@@ -71,6 +72,11 @@ def _screen_thresholds(height: NDArray, slopes: NDArray, target: float, dismissa
     return low
 
 
+def followed_snr(snr: float, sigma: float) -> float:
+    """What follow-up gives for a refined `snr`. It interpolates, which costs more of a narrow peak, and clips."""
+    return snr * (0.97 - min(0.15, 0.012 / sigma**4))
+
+
 def choose_lattice(
     stack: Stack, metric: Metric, velocities: Velocities, threshold: float, detection: Detection
 ) -> Lattice:
@@ -107,8 +113,7 @@ def choose_lattice(
                     cell=int(cells[row, 0]),
                     segments=np.append(binnings[column][0], len(stack)),
                     threshold=float(level[row, column]),
-                    # Follow-up interpolates, which costs more of a narrow peak, and clips.
-                    keep=target * (0.97 - min(0.15, 0.012 / sigma**4)) - 0.45,
+                    keep=followed_snr(target, sigma) - _FOLLOW_SCATTER,
                     clip=float(np.clip(target * np.sqrt(stack.share.max()) + 2.5, 4, LINEAR_SNR)),
                     mismatch=float(mismatch[row, column]),
                     templates=templates,

@@ -1,6 +1,6 @@
 """What a search will do, what it will cost, and whether it can be done, before any pixel is read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,22 +9,23 @@ from numpy.typing import NDArray
 from xstack.cube.boxes import Box, cells_under, even_size
 from xstack.cube.stack import Stack
 from xstack.engine.cutouts import cutout_boxes
-from xstack.engine.lattice import Lattice, choose_lattice
-from xstack.engine.trials import false_tracks, metric_volume, threshold_for
+from xstack.engine.lattice import Lattice, choose_lattice, followed_snr
+from xstack.engine.trials import false_tracks, level_for, metric_volume, threshold_for
 from xstack.errors import InputError
 from xstack.likelihood import tiles
 from xstack.likelihood.packed import Tile
 from xstack.motion.bank import Bank
 from xstack.motion.linear import Linear, Velocities
 from xstack.motion.metric import Metric, metric_of
-from xstack.settings import Detection
+from xstack.settings import DEFAULT_FALSE_ALARM, Detection
 from xstack.tasks import Sizes
 
-DEFAULT_FALSE_ALARM = 0.01
 MOST_TEMPLATES, MOST_TASKS, MOST_FALSE_TRACKS, MOST_DAYS = 1e7, 300_000, 1e5, 7
 _BLOCK_TEMPLATES, _LEAST_SIDE = 40_000, 128
 _BYTES_PER_VOXEL, _BYTES_PER_TASK = 3.6, 0.2  # cutouts and planes; the share of memory left for the rest
 _SECONDS_PER_VOXEL = 1e-8
+_NULL_TRACKS = 30  # With nulls, every search goes down to where Gaussian noise gives this many tracks.
+_NULL_COST = 0.7  # of the search
 _CORES_PER_GPU = 200  # a generous guess, which only moves the limit on time
 
 
@@ -35,6 +36,16 @@ class ScreenTask:
 
 
 @dataclass(frozen=True)
+class Cuts:
+    """The S/N levels of a search, which its patches and its null searches take over."""
+
+    volume: float
+    threshold: float  # as given, or else for Gaussian noise
+    screened: float  # The screen is designed for tracks of this S/N.
+    floor: float  # Tracks are kept down to this: lower to be compared with nulls, and then as high as those call for.
+
+
+@dataclass(frozen=True)
 class Design:
     """What every task of a search shares."""
 
@@ -42,6 +53,7 @@ class Design:
     lattice: Lattice
     bank: Bank
     threshold: float
+    vetting: float  # See `refine.Levels`.
 
     def reach(self, stack: Stack, velocity: NDArray) -> NDArray:
         """How far from its starts a task reads each exposure, as (y0, y1, x0, x1)."""
@@ -60,6 +72,7 @@ class Design:
 @dataclass(frozen=True)
 class Plan:
     design: Design
+    cuts: Cuts
     volume: float
     templates: int
     tiles: list[Tile]
@@ -150,7 +163,15 @@ def _threshold(volume: float, detection: Detection) -> float:
     return detection.threshold
 
 
-def _require_finishable(stack: Stack, lattice: Lattice, workers: int) -> None:
+def cuts_for(volume: float, detection: Detection) -> Cuts:
+    threshold = _threshold(volume, detection)
+    if not detection.shuffles:
+        return Cuts(volume, threshold, threshold, threshold)
+    screened, floor = threshold_for(volume, DEFAULT_FALSE_ALARM), level_for(volume, _NULL_TRACKS)
+    return Cuts(volume, threshold, min(threshold, screened), min(threshold, floor))
+
+
+def _require_finishable(stack: Stack, lattice: Lattice, workers: float) -> None:
     if lattice.templates > MOST_TEMPLATES:
         raise _too_large(f"about {lattice.templates:.1e} velocities, and the limit is {MOST_TEMPLATES:.0e}")
     area = np.median((stack.footprints[:, 1::2] - stack.footprints[:, ::2]).prod(axis=1))
@@ -162,17 +183,34 @@ def velocities_of(stack: Stack, motion: Linear, wcs: str) -> Velocities:
     return motion.in_pixels(wcs, Box(*(np.array(stack.bounds) + np.repeat(stack.origin[::-1], 2)).tolist()))
 
 
-def make_plan(stack: Stack, motion: Linear, wcs: str, detection: Detection, sizes: Sizes, pieces: int = 0) -> Plan:
+def volume_of(stack: Stack, motion: Linear, wcs: str) -> float:
+    if len(stack) < stack.least_exposures or np.ptp(stack.mjd_utc) == 0:
+        return 0.0
+    return metric_volume(stack, metric_of(stack), velocities_of(stack, motion, wcs))
+
+
+def make_plan(
+    stack: Stack,
+    motion: Linear,
+    wcs: str,
+    detection: Detection,
+    sizes: Sizes,
+    *,
+    pieces: int = 0,
+    cuts: Cuts | None = None,
+) -> Plan:
     """A small search is cut into a multiple of `pieces`, which by default is the number of threads."""
     memory, workers, _ = sizes
     metric, velocities = metric_of(stack), velocities_of(stack, motion, wcs)
     if velocities.fastest * metric.spread_h > 1e8:
         raise _too_large(f"tracks {velocities.fastest * np.ptp(stack.hours):.0e} pixels long")
     volume = metric_volume(stack, metric, velocities)
-    threshold = _threshold(volume, detection)
-    lattice = choose_lattice(stack, metric, velocities, threshold, detection)
-    _require_finishable(stack, lattice, workers + _CORES_PER_GPU * sizes.gpus)
-    design = Design(metric, lattice, Bank(velocities, lattice.step, lattice.cell), threshold)
+    cuts = cuts or cuts_for(volume, detection)
+    threshold, searches = cuts.threshold, 1 + _NULL_COST * (detection.shuffles and detection.shuffles + 2)
+    lattice = choose_lattice(stack, metric, velocities, cuts.screened, detection)
+    lattice = replace(lattice, keep=min(lattice.keep, followed_snr(cuts.floor, metric.sigma)))
+    _require_finishable(stack, lattice, (workers + _CORES_PER_GPU * sizes.gpus) / searches)
+    design = Design(metric, lattice, Bank(velocities, lattice.step, lattice.cell), cuts.floor, threshold)
     tasks, templates, tracks, task_bytes = _screen_tasks(
         stack, design, memory * (1 - _BYTES_PER_TASK), pieces or workers
     )
@@ -200,8 +238,9 @@ def make_plan(stack: Stack, motion: Linear, wcs: str, detection: Detection, size
         "screen_threshold": lattice.threshold,
         "screen_tasks": len(tasks),
         "memory_per_worker_bytes": int(max(task_bytes / (1 - _BYTES_PER_TASK), tile_bytes)),
-        "scratch_bytes": int(2 * voxels),
-        "core_seconds": seconds,
+        "scratch_bytes": int((4 if detection.shuffles else 2) * voxels),
+        "shuffles": detection.shuffles,
+        "core_seconds": seconds * searches,
     }
     cells = cells_under(stack.footprints, shape)
-    return Plan(design, volume, templates, [Tile(cell, shape) for cell in cells], tasks, summary, sizes)
+    return Plan(design, cuts, volume, templates, [Tile(cell, shape) for cell in cells], tasks, summary, sizes)

@@ -5,14 +5,18 @@ a high level u is `V (u³ - 3u) exp(-u² / 2) / (2 pi)^(5/2)`, where V is the vo
 No lattice enters.
 """
 
+from typing import Any
+
 import numpy as np
 from scipy.optimize import brentq
-from scipy.stats import norm, qmc
+from scipy.special import erfcx
+from scipy.stats import qmc
 
 from xstack.cube.stack import Stack
 from xstack.motion.linear import Velocities
 from xstack.motion.metric import Metric
 
+LEAST_SNR = 3.0  # The formula is for high levels.
 _SAMPLES = 4096
 
 
@@ -37,14 +41,22 @@ def metric_volume(stack: Stack, metric: Metric, velocities: Velocities) -> float
     return float(np.mean(weight * density * (count >= stack.least_exposures)))
 
 
+def log_false_tracks(volume: float, snr: Any) -> Any:
+    """Of the number expected above `snr`. However small the search, one fixed track is a trial."""
+    return np.log(volume * (snr**3 - 3 * snr) / (2 * np.pi) ** 2.5 + erfcx(snr / np.sqrt(2)) / 2) - snr**2 / 2
+
+
 def false_tracks(volume: float, snr: float) -> float:
-    """The number expected above `snr`. However small the search, one fixed track is a trial."""
-    return float(volume * (snr**3 - 3 * snr) * np.exp(-(snr**2) / 2) / (2 * np.pi) ** 2.5 + norm.sf(snr))
+    return float(np.exp(log_false_tracks(volume, snr)))
+
+
+def level_for(volume: float, expected: float) -> float:
+    """The S/N above which noise alone gives that many tracks."""
+    if false_tracks(volume, LEAST_SNR) < expected:
+        return LEAST_SNR
+    return float(brentq(lambda snr: log_false_tracks(volume, snr) - np.log(expected), LEAST_SNR, 30))
 
 
 def threshold_for(volume: float, false_alarm: float) -> float:
     """The S/N that noise alone passes, anywhere in the search, with chance `false_alarm`."""
-    expected = -np.log1p(-false_alarm)
-    if false_tracks(volume, 3.0) < expected:
-        return 3.0
-    return float(brentq(lambda snr: np.log(false_tracks(volume, snr) / expected), 3, 30))
+    return level_for(volume, -np.log1p(-false_alarm))

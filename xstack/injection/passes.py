@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from xstack.api import Job
 from xstack.engine.plan import Plan
 from xstack.injection.fates import judge
 from xstack.injection.view import with_fakes
+from xstack.jobs import Job
 from xstack.likelihood.window import NoiseModel
 from xstack.paths import Location, locate
 from xstack.settings import Resources
@@ -63,6 +63,6 @@ def run_passes(job: Job, trial: Trial, fakes: NDArray) -> NDArray:
             "Searching with fakes", _whole_pass, trial, [_Pass(*pair) for pair in enumerate(parts)]
         )
     else:
-        trial = replace(trial, plan=job.plan(_PIECES))
+        trial = replace(trial, plan=job.plan(_PIECES, trial.plan.cuts))
         results = [job.part(f"pass-{k}", partial(trial.search, part, job.runner)) for k, part in enumerate(parts)]
     return np.concatenate([result["fates"] for result in results])

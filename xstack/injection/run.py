@@ -12,11 +12,13 @@ from astropy.table import QTable, Table
 from dask.base import tokenize
 from numpy.typing import NDArray
 
-from xstack.api import Job, Search, Source, open_job, provenance
 from xstack.candidates.table import read_table
 from xstack.cube.astrometry import Sky
 from xstack.cube.inputs import fingerprint
+from xstack.engine.plan import Cuts
 from xstack.errors import InputError
+from xstack.evidence.nulls import trace
+from xstack.evidence.results import compared
 from xstack.injection import grid as grids
 from xstack.injection.curves import fit_curves
 from xstack.injection.field import Field
@@ -26,6 +28,8 @@ from xstack.injection.photons import variance_per_count
 from xstack.injection.planted import read_planted
 from xstack.injection.proposal import FAKE, Brightness, Proposal, around_the_limit, asked_brightness
 from xstack.injection.table import make_table
+from xstack.jobs import Job, Search, Source, open_job, provenance
+from xstack.likelihood.window import NoiseModel
 from xstack.motion.linear import Linear, Sector
 from xstack.paths import Name, is_file, locate
 from xstack.settings import Detection, Injection, Reading, Resources, split_options
@@ -127,6 +131,17 @@ def _cautions(table: QTable, job: Job) -> Iterator[str]:
             yield "The candidates in this folder came from other exposures or settings, so this grid is not theirs."
 
 
+def _with_threshold(job: Job, model: NoiseModel) -> tuple[Job, Cuts]:
+    """The job with no nulls left to run, and cuts that accept what its search does."""
+    detection = job.asked.detection
+    direct = replace(job, asked=replace(job.asked, detection=replace(detection, nulls=0, fdr=None)))
+    if detection.threshold or not detection.shuffles:
+        return direct, direct.plan().cuts
+    plan = job.plan()
+    arrays = job.part("nulls", lambda scratch: trace(replace(job, scratch=scratch), model, plan))
+    return direct, replace(plan.cuts, floor=compared(arrays, plan.cuts, job).threshold)
+
+
 def measure(job: Job, asked: Measurement) -> Results:
     injection, stack, zero_point = asked.injection, job.stack, job.zero_point
     brightness, field = asked_brightness(injection, zero_point), Field(stack)
@@ -135,8 +150,9 @@ def measure(job: Job, asked: Measurement) -> Results:
         fakes, names = _planted_fakes(job, injection.planted)
         brightness = brightness or Brightness.covering(fakes["flux"].min(), fakes["flux"].max(), zero_point)
     with job.unchanged_cube():
-        plan = job.plan(pieces=1)
-        trial = Trial(measure_noise(stack, job.runner), plan, None, job.runner.resources)
+        model = measure_noise(stack, job.runner)
+        job, cuts = _with_threshold(job, model)
+        trial = Trial(model, plan := job.plan(1, cuts), None, job.runner.resources)
         brightness = brightness or around_the_limit(trial.model, plan.design, zero_point)
         if injection.planted is None:
             proposal = Proposal(injection, brightness, field, plan.design)
@@ -152,7 +168,9 @@ def measure(job: Job, asked: Measurement) -> Results:
     if names is not None:
         table["id"] = table["id"].copy(data=names)
     grid = grids.make_grid(axes, values, np.asarray(table["recovered"]), job.runner)
-    table.meta.update(provenance(job, plan.summary), settings=asked.settings, proposal=described, notes=notes)
+    table.meta.update(
+        provenance(job, plan.summary), threshold=cuts.floor, settings=asked.settings, proposal=described, notes=notes
+    )
     table.meta.update(_field_summary(field, job.wcs), axis=brightness.axis, passes=int(fakes["pass"][-1]) + 1)
     table.meta.update(rate_unit=axes[1].unit, rate_edges=axes[1].edges.tolist(), mjd_utc=stack.epoch_mjd_utc)
     notes += _cautions(table, job)

@@ -126,11 +126,10 @@ def with_fakes(stack: Stack, fakes: NDArray, variance_per_count: NDArray) -> Sta
     hours = np.array([(stack.hours - stack.exposure_h).min(), (stack.hours + stack.exposure_h).max()])
     ends = np.sort(fakes["state"][:, 1::-1, None] + fakes["state"][:, :1:-1, None] * hours, axis=2)
     boxes = (ends + np.array([-1, 1]) * (stack.psf.shape[1] // 2 + 2)).reshape(-1, 4)
-    order, exposure_of_layer = np.argsort(boxes[:, 0], kind="stable"), np.zeros(stack.layers.max() + 1, np.int64)
-    exposure_of_layer[stack.layers] = np.arange(len(stack))
+    order = np.argsort(boxes[:, 0], kind="stable")
     exposures = (
         np.array(a, order="C") for a in (stack.hours, stack.exposure_h, stack.flux_scale, variance_per_count, stack.psf)
     )
     tallest = float((boxes[:, 1] - boxes[:, 0]).max(initial=0))
     scene = _Scene(fakes[order], boxes[order], tallest, 0.1 * stack.fwhm, *exposures)
-    return replace(stack, image=_WithFakes(stack.image, stack.image.dtype, exposure_of_layer, scene))
+    return replace(stack, image=_WithFakes(stack.image, stack.image.dtype, stack.exposure_of_layer, scene))

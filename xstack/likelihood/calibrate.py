@@ -100,3 +100,9 @@ def calibrate(stack: Stack, loss: float, mapper: Mapper) -> NoiseModel:
             break
     lasting = lasting_factors(model, np.array([result["stacks"] for result in results]))
     return replace(model, filters=make_filters(stack.psf, stack.share, loss), lasting=lasting)
+
+
+def with_lasting_noise(model: NoiseModel, mapper: Mapper) -> NoiseModel:
+    """Measure again the one part of a model that depends on the exposures' times."""
+    results = mapper(_blank_sky_task, model, choose_patches(model.stack))
+    return replace(model, lasting=lasting_factors(model, np.array([result["stacks"] for result in results])))

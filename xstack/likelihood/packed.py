@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from xstack.buffers import Buffers
 from xstack.cube.boxes import Box
-from xstack.cube.chunks import ChunkFiles
+from xstack.cube.chunks import ChunkFiles, Windows
 from xstack.cube.schema import WEIGHT_STEPS
 from xstack.devices import Place, in_pieces, on_host, twin
 from xstack.likelihood.codes import FULL_ROOT, KNEE, KNEE_BITS, LINEAR_SNR, SNR_STEPS
@@ -21,9 +21,17 @@ GROUP = 8  # exposures in a chunk
 
 
 @dataclass(frozen=True)
-class PackedImages:
+class Images:
+    """What a search reads."""
+
     model: NoiseModel
-    pixels: ChunkFiles  # Its layers are the stack's exposures.
+    pixels: Windows  # Its layers are the stack's exposures.
+    trust: Windows
+
+
+@dataclass(frozen=True)
+class PackedImages(Images):
+    pixels: ChunkFiles
     trust: ChunkFiles
 
     @classmethod

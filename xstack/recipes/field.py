@@ -7,12 +7,14 @@ from typing import Any
 import xxhash
 from astropy.table import QTable
 
-from xstack.api import Search, candidates_of, open_job
 from xstack.candidates.table import RESULT, read_table
 from xstack.errors import InputError
+from xstack.evidence.files import write_result
+from xstack.evidence.results import search_job
+from xstack.jobs import Search, open_job
 from xstack.paths import Location, write_whole
 from xstack.recipes.merge import coverage
-from xstack.recipes.patches import tracks_in_patches
+from xstack.recipes.patches import trace_in_patches
 from xstack.recipes.recipe import Field, Recipe
 from xstack.tasks import Runner
 
@@ -55,7 +57,7 @@ def search_field(field: Field, recipe: Recipe, runner: Runner, *, overwrite: boo
     if earlier is not None and earlier.meta.get("digest") == digest:
         return earlier, True
     with open_job(asked, folder, wanted, overwrite=True, runner=runner) as job:
-        table = candidates_of(job, partial(tracks_in_patches, field.patch))
-        table.meta.update(recipe=recipe.name, digest=digest, coverage=coverage(job.stack, job.wcs))
-        job.write(table)
-    return table, False
+        result = search_job(job, partial(trace_in_patches, field.patch))
+        result.table.meta.update(recipe=recipe.name, digest=digest, coverage=coverage(job.stack, job.wcs))
+        write_result(result, job)
+    return result.table, False

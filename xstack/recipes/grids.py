@@ -4,12 +4,12 @@ import logging
 
 import xarray as xr
 
-from xstack.api import open_job
 from xstack.cube.store import stored_attrs
 from xstack.errors import InputError
 from xstack.injection.files import FAKES, GRID, RESULTS, write_grid, write_results
 from xstack.injection.grid import add_grids
 from xstack.injection.run import Measurement, measure
+from xstack.jobs import open_job
 from xstack.paths import Location, reaching, remove
 from xstack.recipes.field import digest_of
 from xstack.recipes.recipe import Field, Recipe

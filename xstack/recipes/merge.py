@@ -7,7 +7,7 @@ import numpy as np
 from astropy.table import QTable
 from numpy.typing import NDArray
 
-from xstack.candidates.table import COLUMNS, described
+from xstack.candidates.table import COLUMNS, described, for_display
 from xstack.cube.astrometry import Sky, grid_points
 from xstack.cube.stack import Stack
 from xstack.recipes.duplicates import Sightings, leaders
@@ -18,7 +18,15 @@ MERGED_COLUMNS = {
     "field_id": (None, "the id in that field's own table"),
     "also_in": (None, "other fields that saw the object, joined by a vertical bar"),
 }
-_TYPES = {"id": int, "n_exposures": int, "level": int, "flags": str, "accepted": bool}
+_TYPES = {
+    "id": int,
+    "n_exposures": int,
+    "level": int,
+    "flags": str,
+    "accepted": bool,
+    "extrapolated": bool,
+    "motion_class": str,
+}
 _ARCSEC_PER_RADIAN = np.degrees(1) * 3600
 
 
@@ -35,10 +43,7 @@ def coverage(stack: Stack, wcs: str) -> dict[str, Any]:
 
 def _joined(tables: list[QTable], name: str) -> NDArray:
     kind = _TYPES.get(name, float)
-    columns = [table[name].value for table in tables]
-    blank = "" if kind is str else np.nan  # ECSV reads empty text as missing.
-    plain = (column.filled(blank) if hasattr(column, "filled") else column for column in columns)
-    return np.concatenate([np.empty(0, kind), *(np.asarray(column, kind) for column in plain)])
+    return np.concatenate([np.empty(0, kind), *(np.asarray(table[name].value, kind) for table in tables)])
 
 
 def _on_sky(rows: dict[str, NDArray], field: NDArray, covered: list[dict[str, Any]]) -> Sightings:
@@ -82,4 +87,4 @@ def merge(fields: dict[str, QTable]) -> QTable:
         "field_id": rows["id"][kept],
         "also_in": np.array(["|".join(others[index]) for index in kept], str),
     }
-    return described(values, MERGED_COLUMNS)
+    return for_display(described(values, MERGED_COLUMNS))

@@ -6,31 +6,24 @@ its core and as much around it as such a track can reach, so a track that a patc
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xstack.api import Job
-from xstack.candidates.refine import refined_dtype
 from xstack.cube.boxes import Box, cells_under, even_size
 from xstack.cube.stack import Stack
-from xstack.engine.plan import DEFAULT_FALSE_ALARM, velocities_of
-from xstack.engine.trials import false_tracks, metric_volume, threshold_for
+from xstack.engine.plan import Cuts, cuts_for, velocities_of, volume_of
+from xstack.engine.trials import false_tracks
+from xstack.evidence.nulls import PER_EXPOSURE, REAL, trace, traced_dtype
+from xstack.evidence.results import Traced, trace_whole
+from xstack.jobs import Job
 from xstack.motion.metric import metric_of
 from xstack.paths import Location
 from xstack.recipes.duplicates import Sightings, leaders
+from xstack.stages import measure_noise
 from xstack.workspace import Arrays
 
 _SURROUNDINGS_FWHM = 8  # Stamps and vetting look this far from a track.
-_KEPT = ("state", "error", "snr", "flux", "flux_err", "n", "flags")  # The rest are as long as a patch's stack.
-_TRACK = np.dtype([(name, refined_dtype(1)[name]) for name in _KEPT])
-
-
-def _volume(job: Job, stack: Stack) -> float:
-    if len(stack) < stack.least_exposures or np.ptp(stack.mjd_utc) == 0:
-        return 0.0
-    return metric_volume(stack, metric_of(stack), velocities_of(stack, job.asked.motion, job.wcs))
 
 
 def _cores(stack: Stack, side: int, margin: int) -> list[Box]:
@@ -46,17 +39,26 @@ def _cores(stack: Stack, side: int, margin: int) -> list[Box]:
     return cores
 
 
-def _own_tracks(job: Job, core: Box, margin: int, scratch: Location) -> Arrays:
+def _own_tracks(job: Job, cuts: Cuts, core: Box, margin: int, scratch: Location) -> Arrays:
     """Search one patch. Tracks just outside its core are kept too, as the next patch may place them inside it."""
-    whole, patch = job.stack, job.stack.within(core.grown(margin))
-    if _volume(job, patch) == 0:
-        return {"tracks": np.empty(0, _TRACK)}
-    found, _ = replace(job, stack=patch, scratch=scratch).tracks()
-    tracks, hours = found[list(_KEPT)].astype(_TRACK), (whole.epoch_mjd_utc - patch.epoch_mjd_utc) * 24
+    whole, patch = job.stack, replace(job, stack=job.stack.within(core.grown(margin)), scratch=scratch)
+    if volume_of(patch.stack, job.asked.motion, job.wcs) == 0:
+        return {}
+    found = trace(patch, measure_noise(patch.stack, job.runner), patch.plan(cuts=cuts))
+    tracks, real = np.zeros(len(found["tracks"]), traced_dtype(len(whole))), found["tracks"]["run"] == REAL
+    for name in tracks.dtype.names or ():
+        exposures = whole.exposure_of_layer[patch.stack.layers] if name in PER_EXPOSURE else slice(None)
+        tracks[name][..., exposures] = found["tracks"][name]
+    hours = real[:, None] * (whole.epoch_mjd_utc - patch.stack.epoch_mjd_utc) * 24
     tracks["state"][:, :2] += tracks["state"][:, 2:] * hours
     tracks["error"][:, :2] = np.hypot(tracks["error"][:, :2], tracks["error"][:, 2:] * hours)
-    (y0, y1, x0, x1), (x, y) = core.grown(int(2 * whole.fwhm)), tracks["state"][:, :2].T
-    return {"tracks": tracks[(x >= x0) & (x < x1) & (y >= y0) & (y < y1)]}
+    own = np.where(real, _holds(core.grown(int(2 * whole.fwhm)), tracks["state"]), _holds(core, tracks["state"]))
+    return {**found, "tracks": tracks[own], "removed": found["removed"][_holds(core, found["removed"])]}
+
+
+def _holds(box: Box, states: NDArray) -> NDArray:
+    x, y = states[:, :2].T
+    return (x >= box.x0) & (x < box.x1) & (y >= box.y0) & (y < box.y1)
 
 
 def _once_each(parts: list[NDArray], stack: Stack) -> NDArray:
@@ -78,16 +80,22 @@ def _once_each(parts: list[NDArray], stack: Stack) -> NDArray:
     return tracks[leaders(seen) == np.arange(len(tracks))]
 
 
-def tracks_in_patches(side: int, job: Job) -> tuple[NDArray, dict[str, Any]]:
-    """Like `Job.tracks`. Every patch takes the whole field's threshold, so a false alarm is still per field."""
-    stack, detection = job.stack, job.asked.detection
-    if side == 0 or max(stack.bounds.shape) <= side or (volume := _volume(job, stack)) == 0:
-        return job.tracks()
-    threshold = detection.threshold or threshold_for(volume, detection.false_alarm or DEFAULT_FALSE_ALARM)
-    job = replace(job, asked=replace(job.asked, detection=replace(detection, threshold=threshold, false_alarm=None)))
+def trace_in_patches(side: int, job: Job) -> Traced:
+    """Like `trace_whole`. Patches take the field's cuts and pool their nulls, so a false alarm is still per field."""
+    stack = job.stack
+    if side == 0 or max(stack.bounds.shape) <= side or (volume := volume_of(stack, job.asked.motion, job.wcs)) == 0:
+        return trace_whole(job)
+    cuts = cuts_for(volume, job.asked.detection)
     fastest = velocities_of(stack, job.asked.motion, job.wcs).fastest + metric_of(stack).margin
     margin = int(fastest * (np.abs(stack.hours) + stack.exposure_h / 2).max() + _SURROUNDINGS_FWHM * stack.fwhm) + 1
     cores = enumerate(_cores(stack, side, margin))
-    parts = [job.part(f"patch-{k}", partial(_own_tracks, job, core, margin))["tracks"] for k, core in cores]
-    summary = {"threshold": threshold, "false_tracks_expected": false_tracks(volume, threshold)}
-    return _once_each(parts, stack), {**summary, "patches": len(parts), "patch_px": side, "margin_px": margin}
+    parts = [job.part(f"patch-{k}", partial(_own_tracks, job, cuts, core, margin)) for k, core in cores]
+    summary = {"threshold": cuts.threshold, "false_tracks_expected": false_tracks(volume, cuts.threshold)}
+    summary.update(patches=len(parts), patch_px=side, margin_px=margin)
+    tracks, volumes, removed = (
+        [part[name] for part in parts if name in part] for name in ("tracks", "volumes", "removed")
+    )
+    real = _once_each([each[each["run"] == REAL] for each in tracks], stack)
+    joined = np.concatenate([real, *(each[each["run"] != REAL] for each in tracks)])
+    arrays = {"tracks": joined, "volumes": np.sum(volumes, axis=0), "removed": np.concatenate(removed)}
+    return Traced(arrays, measure_noise(stack, job.runner), cuts, summary)

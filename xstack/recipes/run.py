@@ -16,10 +16,10 @@ import xarray as xr
 from astropy.table import QTable
 from astropy.utils.exceptions import AstropyWarning
 
-from xstack.api import RESULT_FORMAT, versions
-from xstack.candidates.table import as_ecsv, described, write_table
+from xstack.candidates.table import RESULT_FORMAT, as_ecsv, described, write_table
 from xstack.cluster import Cluster
 from xstack.errors import InputError, RunError
+from xstack.jobs import versions
 from xstack.paths import Name, write_whole
 from xstack.recipes.field import STATUS, claim, search_field
 from xstack.recipes.grids import claim_grid, measure_field, write_sum

@@ -1,0 +1,1 @@
+"""What stands behind a candidate: null searches, error control, bundles and verdicts."""

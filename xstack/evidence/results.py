@@ -1,0 +1,103 @@
+"""From a job to its table of candidates, with what the nulls and ECAD say of each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from astropy.table import QTable
+from numpy.typing import NDArray
+
+from xstack.candidates.table import make_table
+from xstack.candidates.vet import Flag
+from xstack.cube.astrometry import Sky, grid_points
+from xstack.engine.plan import Cuts
+from xstack.evidence.classes import classify
+from xstack.evidence.judge import Comparison
+from xstack.evidence.nulls import REAL, trace
+from xstack.evidence.thirds import GROUPS
+from xstack.jobs import Job, provenance
+from xstack.likelihood.window import NoiseModel
+from xstack.motion.metric import metric_of
+from xstack.stages import measure_noise
+from xstack.workspace import Arrays
+
+
+class Traced(NamedTuple):
+    arrays: Arrays  # as from `nulls.trace`
+    model: NoiseModel
+    cuts: Cuts
+    summary: dict[str, Any]  # of the plan
+
+
+@dataclass(frozen=True)
+class Result:
+    table: QTable
+    tracks: NDArray  # one for each row
+    view_p: NDArray  # (row, group)
+    model: NoiseModel
+    comparison: Comparison | None
+
+
+def trace_whole(job: Job) -> Traced:
+    plan, model = job.plan(), measure_noise(job.stack, job.runner)
+    return Traced(trace(job, model, plan), model, plan.cuts, plan.summary)
+
+
+def compared(arrays: Arrays, cuts: Cuts, job: Job) -> Comparison:
+    return Comparison(arrays["tracks"], arrays["volumes"], arrays["removed"], cuts, job.asked.detection)
+
+
+def _notes(comparison: Comparison, assessed: QTable, shuffles: int) -> list[str]:
+    resolution, notes = assessed.meta["resolution"], []
+    accepted = comparison.tracks["snr"][assessed["source"]] >= comparison.threshold
+    if resolution["unresolved"] and (accepted & (assessed["level"] < 2)).any():
+        have = max(assessed.meta["strata"].values())
+        wanted = max(int(np.ceil(1.2 * resolution["views_needed"] / have * comparison.tail.searches)), shuffles + 1)
+        notes.append(
+            f"{resolution['unresolved']} tracks beat every null track in two thirds of the exposures, but the nulls "
+            f"are too few to support level 2 at --fdr {assessed.meta['fdr']:g}. About --nulls {wanted} would be enough."
+        )
+    elif accepted.any() and (assessed["level"] < 2).all():
+        notes += assessed.meta["notes"]
+    if comparison.threshold > 1.15 * comparison.cuts.threshold:
+        notes.append(
+            f"The nulls gave false tracks up to S/N {comparison.tail.scores.max():.1f}, far more than noise would, so "
+            f"the threshold rose from {comparison.cuts.threshold:.1f} to {comparison.threshold:.1f}."
+        )
+    return notes
+
+
+def _add_classes(table: QTable, job: Job) -> None:
+    stack, sky = job.stack, Sky(job.wcs)
+    (where,) = sky.to_sky(middle := grid_points(stack.bounds, 3)[4:5] + stack.origin)
+    error = metric_of(stack).margin / 3 * np.sqrt(abs(np.linalg.det(sky.jacobian(middle)[0])))
+    rates = np.column_stack([table["rate_ra"].value, table["rate_dec"].value])
+    names, table["p_class"][:] = classify(rates, where.ra.deg, where.dec.deg, stack.epoch_mjd_utc, error)
+    table["motion_class"] = table["motion_class"].copy(data=np.asarray(names, str))
+
+
+def search_job(job: Job, find: Callable[[Job], Traced] = trace_whole) -> Result:
+    with job.unchanged_cube():
+        arrays, model, cuts, summary = find(job)
+    tracks, detection, columns = arrays["tracks"].copy(), job.asked.detection, {}
+    listed = (tracks["run"] == REAL) & (np.maximum(tracks["snr"], tracks["raw_snr"]) >= cuts.threshold)
+    meta: dict[str, Any] = {"threshold": cuts.threshold, "nulls": None, "levels": None, "notes": []}
+    comparison, view_p = None, np.full((len(tracks), GROUPS), np.nan)
+    if detection.shuffles:
+        comparison = compared(arrays, cuts, job)
+        (assessed, view_p), columns = comparison.levels(job.stack), comparison.false_tracks(tracks["snr"])
+        tested = np.asarray(assessed["source"], int)
+        for name, blank in (("level", 0), ("p_l1", np.nan), ("p_l2", np.nan), ("q_l2", np.nan)):
+            columns[name] = np.full(len(tracks), blank)
+            columns[name][tested] = assessed[name]
+        listed |= columns["level"] > 0
+        meta.update(threshold=comparison.threshold, nulls=comparison.summary(), levels=dict(assessed.meta))
+        meta["notes"] = _notes(comparison, assessed, detection.shuffles) if len(tested) else []
+        tracks["flags"][(tracks["flags"] == 0) & (tracks["snr"] < comparison.threshold)] = Flag.BELOW_THRESHOLD
+    rows = np.flatnonzero(listed)[np.argsort(-tracks["snr"][listed], kind="stable")]
+    table = make_table(tracks[rows], job.stack, job.wcs, job.zero_point, {k: v[rows] for k, v in columns.items()})
+    if job.wcs and len(table):
+        _add_classes(table, job)
+    table.meta.update(provenance(job, summary), **meta)
+    return Result(table, tracks[rows], view_p[rows], model, comparison)
