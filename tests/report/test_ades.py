@@ -237,7 +237,7 @@ def read(folder, text):
         detector = "CCD"
         ast_cat = "Gaia DR3"
         phot-cat = "atlas-refcat2"
-        band = "Sr"
+        band = "SR"
         astrometric_error_arcsec = "0.08"
         """,
         """observatory = "688"
@@ -286,7 +286,7 @@ def test_the_manual_has_every_key_and_field():
 def test_a_searchs_positions_are_where_the_movers_were(tmp_path):
     night = Night(shape=(96, 96), exposures=12, centre=(0.0, 70.0), seed=2)
     movers = [mover(night, 47, 30, 5, -3, 300), mover(night, 40, 65, -4, 2, 25)]
-    xstack.search(xstack.ingest(write(night, tmp_path / "in", movers)), pixels(2, 8), output=tmp_path / "run")
+    xstack.search(write(night, tmp_path / "in", movers), pixels(2, 8), output=tmp_path / "run")
     table = export(tmp_path / "run", EXAMPLE.replace("0.08", "0.01"))
     assert (list(table["id"]), list(table["nStack"]), set(table["exp"].value)) == ([1, 1, 1, 2, 2, 2], [4] * 6, {240})
     for row in table:

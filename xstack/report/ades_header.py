@@ -107,7 +107,8 @@ def _catalogue(value: Any) -> str:
 def _band(value: Any) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"\w{1,3}", band := value.strip(), re.ASCII):
         raise InputError(f"the Minor Planet Center's name for a band, such as {BANDS.replace(' ', ', ')}")
-    return band
+    # A single letter's case tells bands apart.
+    return {name.lower(): name for name in BANDS.split() if len(name) > 1}.get(band.lower(), band)
 
 
 def _mode(value: Any) -> str:
