@@ -14,14 +14,17 @@ if TYPE_CHECKING:
     from xstack.injection.grid import add_grids, collapse
     from xstack.injection.run import completeness
     from xstack.motion.linear import Linear
+    from xstack.present.ades import ades
+    from xstack.present.demo import demo
+    from xstack.present.page import report
     from xstack.recipes.run import run
-    from xstack.report.demo import demo
 
 __all__ = [
     "InputError",
     "Linear",
     "__version__",
     "add_grids",
+    "ades",
     "collapse",
     "completeness",
     "demo",
@@ -31,16 +34,19 @@ __all__ = [
     "likelihood_images",
     "open_cube",
     "plan",
+    "report",
     "run",
     "search",
     "verify",
 ]
 _HOMES = {
     "Linear": "motion.linear",
-    "demo": "report.demo",
+    "demo": "present.demo",
     "open_cube": "cube.store",
     "run": "recipes.run",
     "verify": "evidence.verify",
+    "ades": "present.ades",
+    "report": "present.page",
     "completeness": "injection.run",
     "add_grids": "injection.grid",
     "collapse": "injection.grid",

@@ -135,14 +135,15 @@ def _refine_all(tracks: NDArray, context: Context, runner: Runner, threads: int)
 
     Returns the tracks that stand, and all that were refined at first.
     """
-    stack, threshold = context.images.model.stack, context.design.threshold
+    stack, threshold, lattice = context.images.model.stack, context.design.threshold, context.design.lattice
 
     def refined(chosen: NDArray, crossings: NDArray) -> NDArray:
         tasks = _refine_tasks(stack, chosen, crossings, threads)
         return _gather(runner.map("Refining", _refine_task, context, tasks), refined_dtype(len(stack)))
 
-    sound = [not vet_curve(a, b, outliers(a, b), stack.least_exposures) for a, b in tracks["curve"]]
-    standing, crossings = peel(tracks, np.array(sound, bool), context.night, context.design.lattice.keep)
+    sound = np.array([not vet_curve(a, b, outliers(a, b), stack.least_exposures) for a, b in tracks["curve"]], bool)
+    wanted = sound | (tracks["snr"] >= lattice.keep_unsound)
+    standing, crossings = peel(tracks := tracks[wanted], sound[wanted], context.night, lattice.keep)
     tracks = first = refined(tracks[standing], crossings)
     for attempt in range(_MOST_REFINEMENTS):
         tracks = tracks[(np.maximum(tracks["snr"], tracks["raw_snr"]) >= threshold) & (tracks["snr"] > 0)]

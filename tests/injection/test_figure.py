@@ -8,7 +8,7 @@ from matplotlib.image import imread
 
 from tests.injection.test_curves import UNFIT, logistic, simulate
 from xstack.injection.curves import fit_curves
-from xstack.report.completeness import figure
+from xstack.present.completeness import figure
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -89,9 +89,10 @@ def _vet(images: Images, night: Night, fitted: Fitted, shadow: NDArray, levels: 
     a, b = best.curve * (shadow != COVERED)
     flags = vet.vet_curve(a, b, ~used, model.stack.least_exposures)
     # Where starlight has taken much of the information, the errors are a guess, and only clean sky is proof.
+    # Where it has taken nearly all, as beside a saturated star, even a high S/N in a few clean exposures is none.
     blank = kept_at(night, np.hypot(*best.state[2:])) * (model.point_response**2)[curve[1] > 0].sum()
     clean_a, clean_b = curve @ ~(stamps.starry | stamps.clipped)
-    buried = best.information[0, 0] < 0.6 * blank and clean_a <= 1.5 * threshold * np.sqrt(clean_b)
+    buried = best.information[0, 0] < (0.6 if clean_a <= 1.5 * threshold * np.sqrt(clean_b) else 0.1) * blank
     flags |= vet.vet_place(model.stack, best.state, curve, stamps, min(best.snr / threshold, 1.9 if buried else np.inf))
     if best.snr > _DAZZLING * threshold:
         return flags  # Its own wings and its trough in the template are all that surround it.

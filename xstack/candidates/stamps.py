@@ -214,6 +214,7 @@ def read_tracks(
         arrays = stack.read(np.arange(len(stack)), np.concatenate(windows), geometry.patch_shape, buffers)
         ends = np.cumsum([len(part) for part in windows])[:-1]
         for layout, image, weight in zip(layouts[start:stop], *(np.split(each, ends) for each in arrays), strict=True):
-            trusted = 1.0 if trust is None else trust.read(first, layout.corners[None], geometry.shape)[0]
+            unknown = float(stack.differenced)  # With a static sky to remove, 0 has it measured afresh.
+            trusted = unknown if trust is None else trust.read(first, layout.corners[None], geometry.shape)[0]
             yield TrackPixels(model, geometry, layout, image, weight, trusted)
         start = stop

@@ -34,7 +34,7 @@ MEANINGS = {
     Flag.EDGE: "the signal is found only at the edge of the data",
     Flag.OUTSIDE_BANK: "the refined velocity is outside the range that was asked for",
     Flag.EXTENDED: "the stack shows a ridge or a patch, such as a ghost or a dust ring, and no point on it",
-    Flag.BELOW_THRESHOLD: "the S/N is under the threshold that the null searches call for",
+    Flag.BELOW_THRESHOLD: "the S/N is under the threshold, but above that for Gaussian noise or at level 1 or 2",
 }
 _SIGNIFICANCE = 3.0
 _PROOF = 50.0  # This much S/N away from one place on the detector shows that the source is not fixed there.

@@ -45,7 +45,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="xstack", description=xstack.__doc__)
     parser.add_argument("--version", action="version", version=f"xstack {xstack.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    demo, ingest, info, search, completeness, run = (
+    demo, ingest, info, search, completeness, report, ades, verify, run = (
         commands.add_parser(name, help=purpose, description=purpose)
         for name, purpose in (
             ("demo", "make a small night, search it, and print what was planted and found"),
@@ -53,6 +53,9 @@ def build_parser() -> argparse.ArgumentParser:
             ("info", "show what was read, measured and assumed for each exposure"),
             ("search", "find moving sources"),
             ("completeness", "add fakes, search for them, and count what is missed"),
+            ("report", "write RUN/report.html, in which to look at the candidates and mark them"),
+            ("ades", "write the candidates' astrometry for the Minor Planet Center; nothing is sent"),
+            ("verify", "check the evidence bundles against their hashes, and recompute their scores"),
             ("run", "take the fields of a recipe through ingest, search and completeness"),
         )
     )
@@ -64,7 +67,13 @@ def build_parser() -> argparse.ArgumentParser:
     ingest.add_argument("-o", "--output", metavar="CUBE", required=True, help="the cube to write")
     search.add_argument("-o", "--output", metavar="RUN", help="the folder for the results")
     completeness.add_argument("-o", "--output", metavar="RUN", required=True, help="the folder for the results")
-    for command in (demo, ingest, search, completeness):
+    for command in (report, ades, verify):
+        command.add_argument("run", metavar="RUN", help="the folder of a search, or of a recipe")
+    for command in (report, ades):
+        command.add_argument("--verdicts", metavar="FILE", help="a reviewer's verdicts (default RUN/verdicts.csv)")
+    ades.add_argument("--header", metavar="FILE.toml", required=True, help="the site, the people and the telescope")
+    ades.add_argument("-o", "--output", metavar="FILE.xml|FILE.psv", required=True, help="the file to write")
+    for command in (demo, ingest, search, completeness, ades):
         command.add_argument("--overwrite", action="store_true", help="replace an earlier result")
     run.add_argument("recipe", metavar="RECIPE.toml", help="the fields, their settings and the output folder")
     run.add_argument("--overwrite", action="store_true", help="replace results that this recipe did not make")
@@ -90,7 +99,7 @@ def _motion(options: dict[str, Any]) -> "xstack.Linear":
 
 
 def _search(options: dict[str, Any]) -> str:
-    from xstack.report import text
+    from xstack.present import text
 
     motion = _motion(options)
     inputs, output, overwrite = (options.pop("inputs"), options.pop("output", None), options.pop("overwrite", False))
@@ -102,7 +111,7 @@ def _search(options: dict[str, Any]) -> str:
 
 
 def _recipe(options: dict[str, Any]) -> str:
-    from xstack.report import text
+    from xstack.present import text
 
     logging.getLogger("xstack.recipes").setLevel(logging.INFO)
     table = xstack.run(**options)
@@ -114,13 +123,19 @@ def _recipe(options: dict[str, Any]) -> str:
 
 
 def _run(command: str, options: dict[str, Any]) -> str:
-    from xstack.report import text
+    from xstack.present import text
 
     if command == "search":
         return _search(options)
     if command == "completeness":
         grid = xstack.completeness(options.pop("inputs"), _motion(options), **options)
         return text.completeness(grid, options["output"])
+    if command == "report":
+        return f"Report: {xstack.report(**options)}"
+    if command == "ades":
+        return text.observations(xstack.ades(**options), options["output"])
+    if command == "verify":
+        return f"{len(xstack.verify(**options))} bundles match their hashes, their rows and their scores."
     if command == "run":
         return _recipe(options)
     if command == "demo":

@@ -32,7 +32,8 @@ class Lattice:
     cell: int
     segments: NDArray  # first exposure of each, then the number of exposures
     threshold: float  # of the screen
-    keep: float  # A followed track goes on to refinement above this.
+    keep: float  # A followed track goes on to refinement above this,
+    keep_unsound: float  # or above this if its light curve already fails the vetting.
     clip: float  # No one exposure adds more S/N than this.
     mismatch: float
     templates: float
@@ -81,7 +82,7 @@ def choose_lattice(
     stack: Stack, metric: Metric, velocities: Velocities, threshold: float, detection: Detection
 ) -> Lattice:
     target, sigma = min(threshold, _HIGHEST_TARGET), metric.sigma
-    unit = max(1, int(sigma / 1.3))
+    unit, keep = max(1, int(sigma / 1.3)), followed_snr(target, sigma) - _FOLLOW_SCATTER
     cells = np.array([1, 2, 3, 4, 5, 6, 8, 10, 12, 15, 18, 22, 28])[:, None]
     binnings = [bin_times(stack.hours, stack.share, int(n)) for n in np.unique(np.geomspace(2, 100, 18).astype(int))]
     counts = np.array([len(starts) for starts, _, _ in binnings])
@@ -113,7 +114,8 @@ def choose_lattice(
                     cell=int(cells[row, 0]),
                     segments=np.append(binnings[column][0], len(stack)),
                     threshold=float(level[row, column]),
-                    keep=followed_snr(target, sigma) - _FOLLOW_SCATTER,
+                    keep=keep,
+                    keep_unsound=keep,
                     clip=float(np.clip(target * np.sqrt(stack.share.max()) + 2.5, 4, LINEAR_SNR)),
                     mismatch=float(mismatch[row, column]),
                     templates=templates,

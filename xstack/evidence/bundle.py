@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import math
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -50,6 +51,17 @@ class Bundle:
         with np.load(io.BytesIO(content)) as saved:
             arrays = {each.name: saved[each.name] for each in fields(cls)}
         return cls(**{**arrays, "about": json.loads(arrays["about"].tobytes())})
+
+
+def plain(value: Any) -> Any:
+    """As JSON can hold it. It has no NaN."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def bundle_name(number: int) -> str:

@@ -9,8 +9,8 @@ import numpy as np
 from astropy.table import QTable, Table
 
 from xstack.candidates.table import as_ecsv, described, write_table
-from xstack.evidence.bundle import BUNDLES, EXPOSURES, MANIFEST, SCORES, bundle_name, sha256
-from xstack.evidence.gather import Shared, gather, plain
+from xstack.evidence.bundle import BUNDLES, EXPOSURES, MANIFEST, SCORES, bundle_name, plain, sha256
+from xstack.evidence.gather import Shared, gather
 from xstack.evidence.judge import Comparison
 from xstack.evidence.nulls import kind_of
 from xstack.evidence.results import Result
@@ -57,7 +57,7 @@ def _exposures(job: Job) -> QTable:
 
 
 def rows_of(table: QTable) -> list[dict[str, Any]]:
-    """As a bundle holds them."""
+    """As JSON can hold them."""
     return [plain(dict(zip(table.colnames, row, strict=True))) for row in Table(table).as_array().tolist()]
 
 

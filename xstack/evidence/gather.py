@@ -11,7 +11,7 @@ from xstack.candidates.fit import TrackFit
 from xstack.candidates.stamps import TrackPixels, read_tracks
 from xstack.cube.astrometry import Sky
 from xstack.evidence import stamps
-from xstack.evidence.bundle import BUNDLE_FORMAT, Bundle
+from xstack.evidence.bundle import BUNDLE_FORMAT, Bundle, plain
 from xstack.evidence.thirds import split
 from xstack.likelihood.window import NoiseModel
 from xstack.stages import batches
@@ -33,16 +33,6 @@ class _Task:
     rows: NDArray
     tracks: NDArray = field(repr=False)
     about: list[dict[str, Any]] = field(repr=False)
-
-
-def plain(value: Any) -> Any:
-    """As strict JSON can hold it."""
-    if isinstance(value, dict):
-        return {name: plain(each) for name, each in value.items()}
-    if isinstance(value, list | tuple | np.ndarray):
-        return list(map(plain, value))
-    value = value.item() if isinstance(value, np.generic) else value
-    return None if isinstance(value, float) and not np.isfinite(value) else value
 
 
 def _on_sky(found: list[dict[str, Any]], wcs: str, zero_point: float | None) -> None:

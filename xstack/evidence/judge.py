@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from astropy.table import QTable
 from numpy.typing import NDArray
-from scipy.stats import binom
 
 from xstack.cube.stack import Stack
 from xstack.engine.plan import Cuts
@@ -17,7 +16,7 @@ from xstack.evidence.tail import Tail
 from xstack.evidence.thirds import GROUPS, LEAST_SHARE, views_of
 from xstack.settings import DEFAULT_FALSE_ALARM, DEFAULT_FDR, Detection
 
-_BLIND = 0.01  # A kind of null is left out if the chance of its finding so few of another's tracks is under this.
+_BLIND = 1 / 4  # A kind of null that finds under this share of another's tracks is left out.
 _CURVE_POINTS = 40
 
 
@@ -42,14 +41,19 @@ class Comparison:
         return (self.tracks["flags"] == 0) & (self.tracks["snr"] >= self.cuts.floor)
 
     @cached_property
+    def _rates(self) -> tuple[NDArray, float]:
+        """Tracks per search in each run's kind of null, and the most in any kind. Each is eased by its error."""
+        kinds = np.array([kind_of(run) for run in range(len(self.worth))])
+        alike = (kinds[:, None] == kinds)[1:]
+        count = alike @ np.bincount(self.tracks["run"][self.vetted], minlength=len(kinds))
+        worth = np.maximum(alike @ self.worth, 1e-30)
+        return (count + 2 * np.sqrt(count) + 2) / worth, float(((count - np.sqrt(count)) / worth).max())
+
+    @cached_property
     def pooled(self) -> NDArray:
         """Which runs make the reference. Each kind is blind to something, so one that finds far fewer is left out."""
-        kinds, names = np.array([kind_of(run) for run in range(len(self.worth))]), np.array(list(CANNOT_SEE))
-        counts = np.bincount(self.tracks["run"][self.vetted], minlength=len(kinds))
-        count, worth = ((kinds == names[:, None]) @ each for each in (counts, self.worth))
-        most = np.argmax(count / np.maximum(worth, 1e-30))
-        chance = binom.cdf(count, count + count[most], worth / np.maximum(worth + worth[most], 1e-30))
-        return np.isin(kinds, names[chance >= _BLIND]) & (self.worth > 0)
+        rates, most = self._rates
+        return np.append(False, rates >= _BLIND * most) & (self.worth > 0)
 
     @cached_property
     def is_reference(self) -> NDArray:
@@ -58,19 +62,21 @@ class Comparison:
     @cached_property
     def tail(self) -> Tail:
         scores = -np.sort(-self.tracks["snr"][self.is_reference])
-        return Tail(scores, float(self.worth @ self.pooled), self.cuts.volume, self.cuts.floor)
+        searches, most = float(self.worth @ self.pooled), self._rates[1]
+        # The pool gives the tail's shape, and the kind that sees most gives its height.
+        return Tail(scores, min(searches, len(scores) / most if most else np.inf), self.cuts.volume, self.cuts.floor)
 
     @cached_property
     def threshold(self) -> float:
         given, false_alarm = self.detection.threshold, self.detection.false_alarm or DEFAULT_FALSE_ALARM
         return given or self.tail.threshold(false_alarm, self.cuts.threshold)
 
-    def false_tracks(self, snr: NDArray) -> dict[str, NDArray]:
-        """Columns for tracks of these scores. The nulls say nothing of one under the floor."""
-        level = np.maximum(snr, self.cuts.floor)
-        values = np.where(snr >= level, [self.tail.expected(level), *self.tail.interval(level)], np.nan)
+    def false_tracks(self) -> dict[str, NDArray]:
+        """Columns for every track. The nulls say nothing of one that fails the vetting."""
+        snr = np.maximum(self.tracks["snr"], self.cuts.floor)
+        values = np.where(self.vetted, [self.tail.expected(snr), *self.tail.interval(snr)], np.nan)
         named = dict(zip(("false_tracks", "false_tracks_low", "false_tracks_high"), values, strict=True))
-        return {**named, "extrapolated": self.tail.count(snr) == 0}
+        return {**named, "extrapolated": self.vetted & (self.tail.count(snr) == 0)}
 
     def summary(self) -> dict[str, Any]:
         tail, runs = self.tail, np.flatnonzero(self.worth)[1:]
@@ -87,6 +93,7 @@ class Comparison:
                 }
                 for run, each in zip(runs, scores, strict=True)
             ],
+            "searches": tail.searches,
             "floor": tail.floor,
             "gaussian_threshold": None if self.detection.threshold else self.cuts.threshold,
             "extrapolated": bool(tail.count(self.threshold) == 0),

@@ -53,7 +53,7 @@ def _notes(comparison: Comparison, assessed: QTable, shuffles: int) -> list[str]
     accepted = comparison.tracks["snr"][assessed["source"]] >= comparison.threshold
     if resolution["unresolved"] and (accepted & (assessed["level"] < 2)).any():
         have = max(assessed.meta["strata"].values())
-        wanted = max(int(np.ceil(1.2 * resolution["views_needed"] / have * comparison.tail.searches)), shuffles + 1)
+        wanted = max(int(np.ceil(1.2 * resolution["views_needed"] / have * comparison.pooled.sum())), shuffles + 1)
         notes.append(
             f"{resolution['unresolved']} tracks beat every null track in two thirds of the exposures, but the nulls "
             f"are too few to support level 2 at --fdr {assessed.meta['fdr']:g}. About --nulls {wanted} would be enough."
@@ -86,7 +86,7 @@ def search_job(job: Job, find: Callable[[Job], Traced] = trace_whole) -> Result:
     comparison, view_p = None, np.full((len(tracks), GROUPS), np.nan)
     if detection.shuffles:
         comparison = compared(arrays, cuts, job)
-        (assessed, view_p), columns = comparison.levels(job.stack), comparison.false_tracks(tracks["snr"])
+        (assessed, view_p), columns = comparison.levels(job.stack), comparison.false_tracks()
         tested = np.asarray(assessed["source"], int)
         for name, blank in (("level", 0), ("p_l1", np.nan), ("p_l2", np.nan), ("q_l2", np.nan)):
             columns[name] = np.full(len(tracks), blank)
@@ -94,7 +94,9 @@ def search_job(job: Job, find: Callable[[Job], Traced] = trace_whole) -> Result:
         listed |= columns["level"] > 0
         meta.update(threshold=comparison.threshold, nulls=comparison.summary(), levels=dict(assessed.meta))
         meta["notes"] = _notes(comparison, assessed, detection.shuffles) if len(tested) else []
-        tracks["flags"][(tracks["flags"] == 0) & (tracks["snr"] < comparison.threshold)] = Flag.BELOW_THRESHOLD
+        low = (tracks["flags"] == 0) & (tracks["snr"] < comparison.threshold)
+        spiked = (tracks["snr"] < cuts.threshold) & (columns["level"] == 0)  # Only its outliers have it listed.
+        tracks["flags"][low] = np.where(spiked[low], Flag.FEW_EXPOSURES, Flag.BELOW_THRESHOLD)
     rows = np.flatnonzero(listed)[np.argsort(-tracks["snr"][listed], kind="stable")]
     table = make_table(tracks[rows], job.stack, job.wcs, job.zero_point, {k: v[rows] for k, v in columns.items()})
     if job.wcs and len(table):

@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 from xstack.cube.stack import Stack
 
 GROUPS = 3
-LEAST_SHARE = 0.1  # The gate: a view with less of its track's information carries no evidence.
-_DEEP, _CROWDED, _BLURRED = 0.45, 1 / 3, 1.3  # share of the track; share on stars; times the usual width of the PSF
+LEAST_SHARE = 0.05  # The gate: a view with less of its track's information, on clear sky, carries no evidence.
+_DEEP, _BLURRED = 0.45, 1.3  # a share of the track's information, and times the usual width of the PSF
 
 
 def split(information: NDArray, parts: int = GROUPS) -> NDArray:
@@ -22,21 +22,17 @@ def split(information: NDArray, parts: int = GROUPS) -> NDArray:
 
 
 def views_of(tracks: NDArray, stack: Stack) -> dict[str, NDArray]:
-    """Arrays (track, group) of `score`, `quality` and `stratum`. Only the score depends on the signal."""
+    """Arrays (track, group) of `score`, `quality` and `stratum`. Exposures on stars are left out of all three."""
     a, b = (tracks["pairs"] * tracks["used"][:, None]).transpose(1, 0, 2)
-    member = split(b)[..., None] == np.arange(GROUPS)
-    width = np.median(stack.psf_norm) / stack.psf_norm
-    a, b, starry, wide = (np.einsum("ti,tig->tg", each, member) for each in (a, b, b * tracks["starry"], b * width))
     whole_a, whole_b = a.sum(axis=1, keepdims=True), np.maximum(b.sum(axis=1, keepdims=True), 1e-300)
+    member = (split(b)[..., None] == np.arange(GROUPS)) & ~tracks["starry"][..., None]
+    width = np.median(stack.psf_norm) / stack.psf_norm
+    a, b, wide = (np.einsum("ti,tig->tg", each, member) for each in (a, b, b * width))
     # Each view gives up its share of what the static sky and crossing movers take from the whole.
     scale = tracks["snr"][:, None] * np.sqrt(whole_b) / np.where(whole_a > 0, whole_a, np.inf)
-    conditions = [
-        np.where(b > _DEEP * whole_b, "deep", "even"),
-        np.where(wide > _BLURRED * b, "-blurred", "-sharp"),
-        np.where(starry > _CROWDED * b, "-crowded", "-clear"),
-    ]
+    depth, seeing = np.where(b > _DEEP * whole_b, "deep", "even"), np.where(wide > _BLURRED * b, "-blurred", "-sharp")
     return {
         "score": scale * a / np.sqrt(np.maximum(b, 1e-300)),
         "quality": b / whole_b,
-        "stratum": np.strings.add(np.strings.add(*conditions[:2]), conditions[2]),
+        "stratum": np.strings.add(depth, seeing),
     }

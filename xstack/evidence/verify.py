@@ -6,9 +6,8 @@ import numpy as np
 
 from xstack.candidates.table import RESULT
 from xstack.errors import InputError
-from xstack.evidence.bundle import BUNDLES, EXPOSURES, SCORES, Bundle, bundle_name
+from xstack.evidence.bundle import BUNDLES, EXPOSURES, SCORES, Bundle, bundle_name, plain
 from xstack.evidence.files import SEARCH_KEYS, rows_of
-from xstack.evidence.gather import plain
 from xstack.evidence.stored import Run, open_run
 from xstack.paths import Name
 

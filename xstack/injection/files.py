@@ -61,7 +61,7 @@ def write_grid(grid: xr.Dataset, path: Location) -> None:
 
 def write_results(results: Results, work: Workspace) -> None:
     """Everything is made before anything is replaced. `fakes.ecsv` comes last, and marks the end."""
-    from xstack.report.completeness import figure  # matplotlib takes half a second to load.
+    from xstack.present.completeness import figure  # matplotlib takes half a second to load.
 
     files = {name: text.encode() for name, text in results.survey.items()}
     files |= {

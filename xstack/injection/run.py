@@ -17,6 +17,7 @@ from xstack.cube.astrometry import Sky
 from xstack.cube.inputs import fingerprint
 from xstack.engine.plan import Cuts
 from xstack.errors import InputError
+from xstack.evidence.files import rows_of
 from xstack.evidence.nulls import trace
 from xstack.evidence.results import compared
 from xstack.injection import grid as grids
@@ -111,12 +112,6 @@ def _field_summary(field: Field, wcs: str) -> dict[str, Any]:
     }
 
 
-def _plain_rows(table: QTable) -> list[dict[str, Any]]:
-    """As JSON can hold them."""
-    rows = (zip(table.colnames, row, strict=True) for row in table.as_array().tolist())
-    return [{name: value if value == value else None for name, value in row} for row in rows]
-
-
 def _cautions(table: QTable, job: Job) -> Iterator[str]:
     if outside := int((~table["counted"]).sum()):
         yield f"{outside} of the {len(table)} fakes lie beyond the field or the ranges, and are left out of the fits."
@@ -181,7 +176,7 @@ def measure(job: Job, asked: Measurement) -> Results:
         survey = {}
         notes.append(f"No OSSOS files were made. {error}")
     lost = dict(Counter(table["lost_at"][~table["recovered"]].tolist()).most_common())
-    grid.attrs.update(table.meta, lost_at=lost, curves=_plain_rows(curves))
+    grid.attrs.update(table.meta, lost_at=lost, curves=rows_of(curves))
     return Results(grid, table, curves, survey)
 
 

@@ -95,12 +95,11 @@ function drawGrowth(host, row) {
 }
 
 function falseTracks(row) {
-  if (!known(row.false_tracks)) return [row.snr < data.nulls?.floor ? "not measured at so low an S/N" : "not measured by null searches"];
+  if (!known(row.false_tracks)) return [data.nulls ? "not measured for a track that fails the vetting" : "not measured by null searches"];
   const interval = `${figures(row.false_tracks_low)} to ${figures(row.false_tracks_high)}`;
   return [
     `${row.false_tracks < RARE ? `under ${figures(RARE, 1)}` : figures(row.false_tracks)} per search (95%: ${interval}) `,
     row.extrapolated && badge("extrapolated", "warning"),
-    !row.accepted && !known(row.p_l1) && "if it had passed the vetting",
   ];
 }
 

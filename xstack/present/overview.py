@@ -13,7 +13,7 @@ from xstack.evidence.stored import EXPOSURES, SCORES, Run
 from xstack.injection.files import CURVES, FIGURE, GRID
 from xstack.injection.grid import collapse
 from xstack.paths import Location, is_file, reaching
-from xstack.report.rows import records, rounded
+from xstack.present.rows import records, rounded
 
 _META = ("threshold", "settings", "versions", "plan", "reference_file", "set_aside", "nulls", "recipe", "fields")
 _MOST_STEPS = 400

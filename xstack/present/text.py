@@ -52,6 +52,9 @@ def plan(summary: dict[str, Any]) -> str:
         [
             "Exposures   {exposures} over {span_h:.2f} h, FWHM {fwhm_px:.2f} px",
             "Threshold   S/N {threshold:.2f}; Gaussian noise gives {false_tracks_expected:.2g} tracks above it",
+            f"Nulls       {summary['shuffles']} shuffles and an inversion, which may raise that threshold"
+            if summary["shuffles"]
+            else "Nulls       none",
             "Depth       about {limiting_flux:.4g} counts",
             "Bank        {templates:,} velocities {velocity_step_px_h:.3g} px/h apart; tracks up to "
             "{longest_track_px:.0f} px long",
@@ -68,7 +71,7 @@ def plan(summary: dict[str, Any]) -> str:
 def candidates(table: Any, folder: str) -> str:
     accepted = Table(table[table["accepted"]]).as_array()
     formats = {"id": "d", "x": ".2f", "y": ".2f", "vx": ".2f", "vy": ".2f", "ra": ".5f", "dec": ".5f"}
-    formats |= {"snr": ".1f", "flux": ".4g", "mag": ".2f"}
+    formats |= {"snr": ".1f", "flux": ".4g", "mag": ".2f", "level": "d"}
     lines = [_columns(accepted[:_MOST_ROWS], formats)] if len(accepted) else []
     if len(accepted) > _MOST_ROWS:
         lines.append(f"... and {len(accepted) - _MOST_ROWS} more")
@@ -76,7 +79,23 @@ def candidates(table: Any, folder: str) -> str:
         f"{len(accepted)} accepted above S/N {table.meta['threshold']:.2f}, and {len(table) - len(accepted)} "
         f"flagged: {folder.rstrip('/')}/candidates.ecsv"
     )
-    return "\n".join(lines)
+    return "\n".join([*lines[:-1], *_nulls(table.meta["nulls"]), *table.meta["notes"], lines[-1]])
+
+
+def _nulls(nulls: dict[str, Any] | None) -> list[str]:
+    if nulls is None:
+        return []
+    kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(run["kind"] for run in nulls["runs"]).items())
+    highest = max(run["highest"] or 0 for run in nulls["runs"])
+    line = f"Nulls: {kinds}. " + (f"Their highest track has S/N {highest:.2f}." if highest else "They gave no track.")
+    if nulls["extrapolated"] and nulls["gaussian_threshold"]:
+        line += " The threshold is an extrapolation of their tail."
+    return [f"{line} Alone, they bound the chance of a false alarm at {nulls['certified_false_alarm']:.2f}."]
+
+
+def observations(table: Any, path: str) -> str:
+    written = [f"{len(table)} observations of {len(set(table['trkSub']))} candidates: {path}"] if len(table) else []
+    return _printable("\n".join([*table.meta["notes"], *written]))
 
 
 def completeness(grid: Any, folder: str) -> str:

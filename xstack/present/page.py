@@ -4,19 +4,16 @@ import base64
 import hashlib
 import html
 import json
-import math
 from dataclasses import dataclass
 from importlib.resources import files
 from string import Template
-from typing import Any
 
-import numpy as np
-
+from xstack.evidence.bundle import plain
 from xstack.evidence.stored import Run, open_run
 from xstack.evidence.verdicts import reviewed
 from xstack.paths import Location, Name, reaching, write_whole
-from xstack.report.overview import overview
-from xstack.report.rows import candidate_rows
+from xstack.present.overview import overview
+from xstack.present.rows import candidate_rows
 
 REPORT = "report.html"
 _SCRIPTS = ("charts.js", "stamps.js", "marks.js", "map.js", "detail.js", "overview.js", "review.js")
@@ -42,17 +39,6 @@ class Report:
         )
 
 
-def _plain(value: Any) -> Any:
-    """As JSON can hold it. It has no NaN."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {str(key): _plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def _asset(name: str) -> str:
     return (files(__package__) / "assets" / name).read_text(encoding="utf-8")
 
@@ -71,11 +57,11 @@ def render(run: Run, verdicts: Name | None = None) -> str:
         style=style,
         script=script,
         # Only "<" can end a script element, or begin a comment in one.
-        data=json.dumps(_plain(data), separators=(",", ":"), default=str).replace("<", "\\u003c"),
+        data=json.dumps(plain(data), separators=(",", ":"), default=str).replace("<", "\\u003c"),
     )
 
 
-def write_report(run: Name, *, verdicts: Name | None = None) -> Report:
+def report(run: Name, *, verdicts: Name | None = None) -> Report:
     """Write `report.html` into the folder of a search or a recipe, replacing any that is there.
 
     It shows the verdicts in the file `verdicts`, or else those in the folder's `verdicts.csv`.

@@ -19,7 +19,7 @@ from xstack.evidence.bundle import sha256
 from xstack.evidence.stored import Run, open_run
 from xstack.evidence.verdicts import VERDICTS, reviewed
 from xstack.paths import Location, Name, is_file, is_local, locate, remove, write_whole
-from xstack.report.ades_header import (
+from xstack.present.ades_header import (
     BANDS,
     CATALOGUES,
     CONTEXT,
@@ -34,6 +34,7 @@ from xstack.version import __version__
 
 ADES_VERSION = "2022"
 ASTROMETRIC_ERROR = 0.2  # arcsec, where the header gives none
+LEAST_POSITIONS = 2  # The Minor Planet Center as a rule returns a whole batch that holds a single position.
 # In the schema's order, each with its unit (`str` for text) and its meaning.
 FIELDS: dict[str, tuple[Any, str]] = {
     "trkSub": (str, "a temporary designation, from the hash of the candidate's bundle"),
@@ -277,10 +278,7 @@ def _count_notes(counts: dict[int, int], least: int) -> Iterator[str]:
         if numbers := [number for number, each in counts.items() if each == count]:
             yield f"{had} could be measured for {_listed(numbers)}{', left out' * (count < least)}."
     if least == 1 and 1 in counts.values():
-        yield (
-            "The Minor Planet Center as a rule returns a whole batch that holds a single position. "
-            "Put minPositions = 2 in the header to leave those out."
-        )
+        yield "The Minor Planet Center as a rule returns a whole batch that holds a single position."
 
 
 def _value_notes(header: Header, abouts: list[About], rows: list[Cells]) -> Iterator[str]:
@@ -307,9 +305,7 @@ def _about(run: Run, index: int) -> About:
     return about | {"positions": [position for position in about["positions"] if position["ra"] is not None]}
 
 
-def write_ades(
-    run: Name, header: Name, output: Name, *, verdicts: Name | None = None, overwrite: bool = False
-) -> QTable:
+def ades(run: Name, header: Name, output: Name, *, verdicts: Name | None = None, overwrite: bool = False) -> QTable:
     """Write the accepted candidates, as reviewers' verdicts amend them, to a `.xml` or `.psv` file.
 
     Returns the observations written, with sentences for the user in `meta["notes"]`. With none, no file is left.
@@ -323,7 +319,7 @@ def write_ades(
     # With no bundle to give the site, a header that leaves it to them is not at fault.
     values = read_header(locate(header), min(sites, default=None) if abouts else "XXX")
     notes = [*(_site_notes(locate(header), values, sites) if abouts else ()), *_verdict_notes(search, table)]
-    least, designations = values.get("minPositions", 1), _designations(search)
+    least, designations = values.get("minPositions", LEAST_POSITIONS), _designations(search)
     notes += _count_notes({table["id"][index]: len(about["positions"]) for index, about in abouts.items()}, least)
     kept = {index: about for index, about in abouts.items() if len(about["positions"]) >= least}
     rows = [

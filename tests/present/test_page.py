@@ -13,14 +13,14 @@ from playwright.sync_api import expect
 
 import xstack
 from tests.helpers import mover, pixels, write
-from tests.report.browser import LAPTOP, chromium, show, watched
+from tests.present.browser import LAPTOP, chromium, show, watched
 from xstack.candidates.table import UNKNOWN, as_ecsv
 from xstack.candidates.vet import MEANINGS, Flag
 from xstack.evidence.stored import EXPOSURES, Run, open_run
 from xstack.evidence.verdicts import reviewed
 from xstack.paths import locate, write_whole
-from xstack.report import rows
-from xstack.report.page import render, write_report
+from xstack.present import rows
+from xstack.present.page import render, report
 from xstack.synthetic import Night
 
 NIGHT = Night(shape=(96, 128), exposures=18, centre=(0.001, 60.0), seed=2)
@@ -103,7 +103,7 @@ def greys(tab, panel):
 
 
 def test_the_first_screen_has_the_table_and_all_of_a_candidate(tab, run):
-    show(tab, write_report(run))
+    show(tab, report(run))
     assert "4 accepted" in tab.inner_text("#summary") and ids(tab) == [1, 2, 3, 4]
     assert (tab.locator("#stamps canvas").count(), tab.locator("#plots .chart").count()) == (6, 3)
     for part in ("#table", "#stamps", "#plots", "#facts", "#confirmed"):
@@ -118,7 +118,7 @@ def test_the_first_screen_has_the_table_and_all_of_a_candidate(tab, run):
 
 
 def test_a_faint_source_stands_out_and_blinks_in_fewer_frames(tab, run):
-    show(tab, write_report(run))
+    show(tab, report(run))
     expect(tab.locator("figcaption").last).to_have_text(re.compile("Blink [3-9] of 12"))
     press(tab, "j", "j", "j")
     expect(tab.locator("figcaption").last).to_have_text(re.compile("Blink . of [3-9]$"))
@@ -158,7 +158,7 @@ def test_sorting_filtering_and_the_map(tab, run):
 
 
 def test_keys_mark_advance_and_undo_but_not_in_a_field_or_out_of_sight(tab, run):
-    press(show(tab, write_report(run)), "r", "f", "ArrowDown", "u")
+    press(show(tab, report(run)), "r", "f", "ArrowDown", "u")
     assert verdicts(tab) == ["real", "false", "", "unsure"]
     press(tab, "z", "k", "ArrowUp", "c", "Control+u")
     assert verdicts(tab) == ["real", "", "", ""]
@@ -172,7 +172,7 @@ def test_keys_mark_advance_and_undo_but_not_in_a_field_or_out_of_sight(tab, run)
 def test_verdicts_go_from_the_browser_to_the_table_and_back(tab, browser, run):
     opened, note = open_run(run), '=1+1, "Müller"'
     assert opened.candidates["level"][0] == 2
-    show(tab, write_report(run))
+    show(tab, report(run))
     for name, text in {"note": note, "followup": "seen at 695", "confirmed": "2019 FA1"}.items():
         tab.fill(f"#{name}", text)
     press(tab, "Escape", "r", "j", "f")
@@ -184,14 +184,14 @@ def test_verdicts_go_from_the_browser_to_the_table_and_back(tab, browser, run):
     table = reviewed(opened)
     assert (table["verdict"].tolist(), table["note"][0], table["level"][0]) == (["real", "", "false", ""], note, 4)
     with watched(browser) as another:
-        assert verdicts(show(another, write_report(run))) == ["real", "", "false", ""]
+        assert verdicts(show(another, report(run))) == ["real", "", "false", ""]
         assert another.input_value("#note") == note and "L4" in another.inner_text("#evidence")
 
 
 def test_marks_survive_a_reload_until_a_newer_file_overrules_them(tab, run, tmp_path):
     warnings = []
     tab.on("dialog", lambda dialog: (warnings.append(dialog.type), dialog.accept()))
-    press(show(tab, write_report(run)), "r", "u")
+    press(show(tab, report(run)), "r", "u")
     tab.reload()
     assert (verdicts(tab), warnings) == (["real", "unsure", "", ""], ["beforeunload"])
     assert "2 marks not saved" in tab.inner_text("#status")
@@ -199,7 +199,7 @@ def test_marks_survive_a_reload_until_a_newer_file_overrules_them(tab, run, tmp_
     tab.reload()
     assert (verdicts(tab), warnings) == (["real", "unsure", "", ""], ["beforeunload"])
     path.write_text(path.read_text().replace("unsure", "false"))
-    assert verdicts(show(tab, write_report(run, verdicts=path))) == ["real", "false", "", ""]
+    assert verdicts(show(tab, report(run, verdicts=path))) == ["real", "false", "", ""]
 
 
 def test_text_stays_text(tab, run):
@@ -221,7 +221,7 @@ def test_text_stays_text(tab, run):
 
 
 def test_a_notebook_shows_it_in_a_sandbox_that_has_no_storage(tab, run, tmp_path):
-    report = write_report(run)
+    report = report(run)
     assert os.fspath(report) == str(report) == str(run / "report.html")
     (notebook := tmp_path / "notebook.html").write_text(f"<meta charset=utf-8>{report._repr_html_()}", encoding="utf-8")
     inner = show(tab, notebook).frame_locator("iframe")
@@ -238,7 +238,7 @@ def test_a_result_of_format_1_with_no_wcs(tab, run, count):
     for name in ("ra", "dec", "rate_ra", "rate_dec"):
         table[name] *= np.nan
     (run / "candidates.ecsv").write_bytes(as_ecsv(table))
-    press(show(tab, write_report(run)), "r", "j", "z", "n", "g")
+    press(show(tab, report(run)), "r", "j", "z", "n", "g")
     text = tab.inner_text("body")
     assert ("no evidence bundles" if count else "found no candidates") in text and "No null searches ran" in text
     assert len(ids(tab)) == count and not re.search("NaN|undefined", text)
@@ -274,12 +274,12 @@ def test_a_recipe_across_ra_0_with_completeness(tab, searched, tmp_path):
     steps = '[search]\nrate = "1:4"\nthreshold = 8\n[completeness]\nfakes = 20\nflux = "100:3000"\n'
     (tmp_path / "r.toml").write_text(f'output = "out"\nworkers = 1\n{steps}[[field]]\neach = "data/*"\n')
     xstack.run(tmp_path / "r.toml")
-    press(show(tab, write_report(tmp_path / "out")), "j")
+    press(show(tab, report(tmp_path / "out")), "j")
     assert "b, id 1" in tab.inner_text("#measured") and tab.locator("#stamps canvas").count() == 6
     labels = tab.locator("#field text").all_text_contents()
     assert "RA (deg)" in labels and "0" in labels and any(label.startswith("359.9") for label in labels)
     assert tab.locator("#completeness .chart").count() == 1
-    show(tab, write_report(tmp_path / "out/fields/a"))
+    show(tab, report(tmp_path / "out/fields/a"))
     assert tab.locator("#completeness img").evaluate("image => image.naturalWidth") > 1000
     assert "Plateau" in tab.inner_text("#completeness")
 
@@ -301,5 +301,5 @@ def test_a_run_in_a_store_gets_its_report_there(searched):
         if path.is_file():
             write_whole(store / str(path.relative_to(searched)), path.read_bytes())
     write_whole(store / "report.html", b"old")
-    report = write_report(str(store))
+    report = report(str(store))
     assert str(report) == str(store / "report.html") and len(data_of(report.path.read_text())["rows"]) == 4

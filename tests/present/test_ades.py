@@ -20,8 +20,8 @@ from xstack.candidates.table import RESULT, as_ecsv
 from xstack.errors import InputError
 from xstack.evidence.bundle import BUNDLES, MANIFEST, Bundle, bundle_name, sha256
 from xstack.paths import locate
-from xstack.report.ades import FIELDS, write_ades
-from xstack.report.ades_header import KEYS, read_header
+from xstack.present.ades import FIELDS, ades
+from xstack.present.ades_header import KEYS, read_header
 from xstack.synthetic import ZERO_POINT, Night
 
 PAGE = (Path(__file__).resolve().parents[2] / "docs" / "ades.md").read_text()
@@ -55,7 +55,7 @@ def make_run(folder, abouts, accepted=True, ra=150.0, **columns):
 
 def export(run, header=EXAMPLE, name="out.xml", **options):
     (run / "header.toml").write_bytes(header.encode())
-    table = write_ades(run, run / "header.toml", run / name, **{"overwrite": True, **options})
+    table = ades(run, run / "header.toml", run / name, **{"overwrite": True, **options})
     if len(table) and name.endswith(".xml"):
         valid(run / name)
     return table
