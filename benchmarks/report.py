@@ -7,7 +7,6 @@ import numpy as np
 
 import xstack
 from benchmarks.parts import run_parts
-from xstack.present.page import report
 from xstack.synthetic import Mover, Night
 
 CANDIDATES, MOST_SECONDS, MOST_MB = 500, 30, 25
@@ -26,7 +25,7 @@ def report(folder):
     motion = xstack.Linear(rate=[6, 10] * u.pix / u.hour)
     found = len(xstack.search(folder / "frames", motion, output=folder / "run", threshold=10, progress=False))
     start = time.perf_counter()
-    path = report(folder / "run").path
+    path = xstack.report(folder / "run").path
     seconds, megabytes = time.perf_counter() - start, path.stat().st_size / 1e6
     print(f"{found} candidates in {NIGHT.exposures} exposures: {seconds:.1f} s, {megabytes:.1f} MB.")
     return found >= CANDIDATES and seconds <= MOST_SECONDS and megabytes <= MOST_MB

@@ -12,6 +12,7 @@ import xstack
 from xstack.synthetic import Mover, Night
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+RESULT_FILES = ["bundles", "candidates.ecsv", "candidates.parquet"]
 needs_data = pytest.mark.skipif(not DATA.exists(), reason="the real data are not beside the checkout")
 
 

@@ -14,7 +14,7 @@ from distributed import Client, LocalCluster, get_worker
 
 import xstack
 from tests import host_cuda
-from tests.helpers import assert_same_objects
+from tests.helpers import RESULT_FILES, assert_same_objects
 from xstack.candidates.table import read_table
 from xstack.cli.main import main
 from xstack.errors import RunError
@@ -138,7 +138,7 @@ def test_workers_need_not_see_the_output(plain, client, tmp_path, monkeypatch):
     for name, source in (("cube", cube), ("files", plain.frames)):
         hidden = locate(f"memory://{tmp_path.name}/{name}")
         assert xstack.search(source, plain.motion, differenced=True, output=hidden)["accepted"].sum() == 1
-        assert sorted(Path(name).name for name in files_under(hidden)) == ["candidates.ecsv", "candidates.parquet"]
+        assert sorted(path.name for path in hidden.iterdir()) == RESULT_FILES and len(xstack.verify(hidden)) == 1
     assert [path.name for path in (*tmp_path.iterdir(), *Path("data").iterdir())] == ["data", "cube.zarr"]
 
 
@@ -164,7 +164,7 @@ def test_files_cubes_and_results_may_be_urls(awkward, tmp_path):
     assert (cube.checksum.values == awkward.cube.checksum.values).all()
     assert main(["search", f"{root}/cube", "--rate", "3:15", "--rate-unit", "pix/h", "-o", f"{root}/run"]) == 0
     assert_same_objects(read_table(root / "run"), awkward.table, 1e-9)
-    assert len(files_under(root / "run")) == 2
+    assert sorted(path.name for path in (root / "run").iterdir()) == RESULT_FILES
     with pytest.raises(xstack.InputError, match="--overwrite"):
         xstack.ingest(f"{root}/night", f"{root}/cube")
     with pytest.raises(xstack.InputError, match="left alone"):

@@ -15,7 +15,7 @@ from astropy.io import fits
 from astropy.table import QTable
 
 import xstack
-from tests.helpers import assert_same_objects, pixels
+from tests.helpers import RESULT_FILES, assert_same_objects, pixels
 from xstack import stages
 from xstack.cube import store
 from xstack.cube.ingest import signature
@@ -71,12 +71,13 @@ def test_an_interrupted_search_repeats_nothing_and_refuses_other_settings(search
     with pytest.raises(xstack.InputError, match=r"other settings \(rate\)"):
         search(pixels(2, 9))
     resumed = search(workers=40)
-    assert resumed.meta["tasks_run"] == 1 and resumed.meta["tasks_reused"] >= 3
+    assert resumed.meta["tasks_reused"] >= 3
+    assert resumed.meta["tasks_run"] + resumed.meta["tasks_reused"] == search(output=None, workers=1).meta["tasks_run"]
     assert_same_objects(resumed, search(output=None), 1e-9)
     with pytest.raises(xstack.InputError, match="--overwrite"):
         search()
     assert search(pixels(2, 9), overwrite=True).meta["settings"]["rate"] == [2, 9]
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["candidates.ecsv", "candidates.parquet", "cube.zarr"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [*RESULT_FILES, "cube.zarr"]
 
 
 @pytest.mark.parametrize("moments", [3, pytest.param(60, marks=pytest.mark.slow)])

@@ -145,6 +145,8 @@ def _refine_all(tracks: NDArray, context: Context, runner: Runner, threads: int)
     wanted = sound | (tracks["snr"] >= lattice.keep_unsound)
     standing, crossings = peel(tracks := tracks[wanted], sound[wanted], context.night, lattice.keep)
     tracks = first = refined(tracks[standing], crossings)
+    # Going deeper for the nulls' sake must admit nothing above the threshold that a plain search would not.
+    tracks = tracks[tracks["followed"] >= lattice.keep_unsound - np.maximum(context.design.vetting - tracks["snr"], 0)]
     for attempt in range(_MOST_REFINEMENTS):
         tracks = tracks[(np.maximum(tracks["snr"], tracks["raw_snr"]) >= threshold) & (tracks["snr"] > 0)]
         standing, crossings = peel(tracks, tracks["flags"] == 0, context.night, threshold)

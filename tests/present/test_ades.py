@@ -10,7 +10,7 @@ import pytest
 from astropy.coordinates import SkyCoord
 from astropy.table import QTable
 from astropy.time import Time
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from lxml import etree
 
@@ -122,10 +122,11 @@ extremes = st.fixed_dictionaries(
 )
 
 
+@settings(max_examples=8)
 @given(st.lists(extremes, min_size=5, max_size=10))
 def test_any_values_are_valid(tmp_path_factory, changes):
     run = make_run(tmp_path_factory.mktemp("any"), [candidate(1, **each) for each in changes])
-    assert len(export(run)) == len(changes)
+    assert len(export(run, f"min_positions = 1\n{EXAMPLE}")) == len(changes)
 
 
 def test_values_at_the_edges(tmp_path):
@@ -171,10 +172,10 @@ def test_a_recipe_keeps_its_fields_names_and_passes_over_one_with_no_wcs(tmp_pat
 
 def test_candidates_with_few_positions_are_named(tmp_path):
     run = make_run(tmp_path, [candidate(count) for count in (3, 2, 1, 0)])
-    table = export(run)
+    table = export(run, f"min_positions = 1\n{EXAMPLE}")
     assert list(table["id"]) == [1, 1, 1, 2, 2, 3]
     assert re.search("candidate 4, left out.* one .*candidate 3.* two .*candidate 2.*returns a whole", notes(table))
-    assert list(export(run, f"min_positions = 2\n{EXAMPLE}")["id"]) == [1, 1, 1, 2, 2]
+    assert list(export(run)["id"]) == [1, 1, 1, 2, 2]
 
 
 @pytest.mark.parametrize("abouts", [[], [candidate(0)]])

@@ -221,9 +221,9 @@ def test_text_stays_text(tab, run):
 
 
 def test_a_notebook_shows_it_in_a_sandbox_that_has_no_storage(tab, run, tmp_path):
-    report = report(run)
-    assert os.fspath(report) == str(report) == str(run / "report.html")
-    (notebook := tmp_path / "notebook.html").write_text(f"<meta charset=utf-8>{report._repr_html_()}", encoding="utf-8")
+    made = report(run)
+    assert os.fspath(made) == str(made) == str(run / "report.html")
+    (notebook := tmp_path / "notebook.html").write_text(f"<meta charset=utf-8>{made._repr_html_()}", encoding="utf-8")
     inner = show(tab, notebook).frame_locator("iframe")
     inner.locator("button[data-verdict=real]").click()
     expect(inner.locator("#status")).to_contain_text("cannot be kept")
@@ -301,5 +301,5 @@ def test_a_run_in_a_store_gets_its_report_there(searched):
         if path.is_file():
             write_whole(store / str(path.relative_to(searched)), path.read_bytes())
     write_whole(store / "report.html", b"old")
-    report = report(str(store))
-    assert str(report) == str(store / "report.html") and len(data_of(report.path.read_text())["rows"]) == 4
+    made = report(str(store))
+    assert str(made) == str(store / "report.html") and len(data_of(made.path.read_text())["rows"]) == 4

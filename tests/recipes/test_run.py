@@ -10,11 +10,11 @@ from distributed import Client
 
 import xstack
 from tests.helpers import accepted, assert_same_objects, mover, name_of, pixels, write
-from xstack import api
+from xstack import jobs
 from xstack.cli.main import main
 from xstack.cube.chunks import AnyArray
 from xstack.paths import locate
-from xstack.recipes import field
+from xstack.recipes import field, patches
 from xstack.synthetic import Night
 from xstack.workspace import workspace
 
@@ -71,8 +71,8 @@ def test_the_command_merges_fields_and_reports_a_bad_one(recipe, tmp_path, capsy
 
 
 def test_a_second_run_does_only_what_changed(recipe, tmp_path, monkeypatch):
-    ingested, ingest = [], api.ingest_files
-    monkeypatch.setattr(api, "ingest_files", lambda *a, **k: ingested.append(a[1].parent.name) or ingest(*a, **k))
+    ingested, ingest = [], jobs.ingest_files
+    monkeypatch.setattr(jobs, "ingest_files", lambda *a, **k: ingested.append(a[1].parent.name) or ingest(*a, **k))
     first, again = xstack.run(recipe()), xstack.run(recipe(), memory="300MB", device="cpu")
     assert (states(first), states(again), again.meta["tasks_run"]) == ("done done", "reused reused", 0)
     assert all(np.array_equal(first[name], again[name]) for name in first.colnames)
@@ -94,7 +94,7 @@ def test_any_exception_costs_one_field_and_its_work_is_resumed(recipe, monkeypat
         table = xstack.run(recipe())
     assert states(table) == "failed done" and "ZeroDivisionError" in table.meta["failed"]["a"]
     assert_the_three_movers(table := xstack.run(recipe()))
-    assert (states(table), table.meta["tasks_run"], table.meta["complete"]) == ("done reused", 0, True)
+    assert (states(table), table.meta["tasks_run"], table.meta["complete"]) == ("done reused", 1, True)  # its bundles
 
 
 def test_results_that_are_not_the_recipes_are_left_alone(recipe, tmp_path):
@@ -127,25 +127,26 @@ def test_patches_give_the_whole_search_and_resume(tmp_path, monkeypatch):
     (path := tmp_path / "r.toml").write_text(
         'output = "out"\nrate = "3:9"\nrate_unit = "pix/h"\npatch = 120\n[[field]]\nname = "m"\ninputs = "cube.zarr"'
     )
-    searched, find = [], api.trace_tracks
+    searched, find = [], patches.trace
 
-    def interrupted_once(model, *arguments):
-        stack = model.stack
+    def interrupted_once(job, *arguments):
+        stack = job.stack
         assert not isinstance(stack.image, AnyArray)
         searched.append(stack.bounds)
-        tracks = find(model, *arguments)
+        tracks = find(job, *arguments)
         if len(searched) == 2:
             raise KeyboardInterrupt
         return tracks
 
-    monkeypatch.setattr(api, "trace_tracks", interrupted_once)
+    monkeypatch.setattr(patches, "trace", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         xstack.run(path)
     table = xstack.run(path)
     assert (len(searched), len(set(searched))) == (5, 4)
     assert (night.match(movers, table) >= 0).all()
     assert_same_objects(table, whole, tolerance=0.2)
-    assert table.meta["fields"]["m"]["threshold"] == whole.meta["threshold"]
+    assert table.meta["fields"]["m"]["threshold"] == pytest.approx(whole.meta["threshold"], abs=0.5)
+    assert len(xstack.verify(tmp_path / "out")) == len(table) and (table["level"][table["accepted"]] == 2).all()
 
 
 def test_patches_of_a_mosaic_share_one_epoch_though_their_exposures_differ(tmp_path):

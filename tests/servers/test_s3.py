@@ -13,7 +13,7 @@ import pytest
 from distributed import Client
 
 import xstack
-from tests.helpers import assert_same_objects
+from tests.helpers import RESULT_FILES, assert_same_objects
 from tests.servers.running import RATES, answers, exposed, free_ports, require, running, wait_until
 from xstack import stages
 from xstack.candidates.table import read_table
@@ -128,7 +128,8 @@ def test_everything_at_urls_gives_what_a_disk_gives(awkward, cube, root):
     assert (cube.checksum.values == awkward.cube.checksum.values).all()
     xstack.search(cube, awkward.motion, output=root / "run", scratch=f"{root}/scratch")
     assert_same_objects(read_table(root / "run"), awkward.table, 1e-9)
-    assert files_under(root) == [f"{root.path}/run/candidates.{kind}" for kind in ("ecsv", "parquet")]
+    assert {name.removeprefix(f"{root.path}/run/").split("/")[0] for name in files_under(root)} == set(RESULT_FILES)
+    assert len(xstack.verify(root / "run")) == len(awkward.table)
 
 
 def test_worker_processes_give_the_same(awkward, night, root, tmp_path):

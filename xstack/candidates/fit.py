@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from xstack.candidates.hits import hits
 from xstack.candidates.peel import positions
 from xstack.candidates.projection import sky_under, taken_by_sky
 from xstack.candidates.stamps import Geometry, TrackPixels
@@ -127,6 +128,12 @@ class TrackFit:
     def within_stamps(self, state: NDArray, reach: float) -> bool:
         middle = np.array(self._geometry.shape[::-1]) // 2
         return bool(np.abs(offsets_in(self.stamps.corners, state, self._hours) - middle).max() <= reach + 0.5)
+
+    def hits(self, best: Solution) -> NDArray:
+        """The exposures whose light at `best` is a cosmic ray's."""
+        stamps, reach = self.stamps, 0.6 * self._model.stack.fwhm + 0.5
+        where = offsets_in(stamps.corners, best.state, self._hours)
+        return hits(stamps.data, stamps.weight, self._psf, where, np.ascontiguousarray(best.curve), reach)
 
     def evaluate(self, state: NDArray, used: NDArray) -> Solution:
         """The best flux at `state`, from the `used` exposures, and a Gauss-Newton step."""

@@ -39,11 +39,11 @@ TERMS = np.dtype([(name, "f8") for name in ("sky_a", "sky_b", "borrowed")])
 
 def refined_dtype(exposures: int) -> np.dtype:
     """`snr` and `curve` omit the exposures whose pairs are in `left_out`. `raw_snr` omits only those under a
-    stronger mover. `error` is that of `state`.
+    stronger mover. `error` is that of `state`, and `followed` the S/N before refinement.
     """
     more = [("raw_snr", "f8"), ("flux", "f8"), ("flux_err", "f8"), ("error", "f8", 4), ("n", "i8"), ("flags", "i8")]
     each = [("crossing", crossing_dtype(exposures)), ("left_out", "f4", (2, exposures)), ("starry", "?", (exposures,))]
-    return np.dtype([*track_dtype(exposures).descr, *more, *each, ("terms", TERMS)])
+    return np.dtype([*track_dtype(exposures).descr, *more, *each, ("terms", TERMS), ("followed", "f8")])
 
 
 def _fit(pixels: TrackPixels, state: NDArray, flux: float, free: NDArray) -> Fitted:
@@ -53,7 +53,7 @@ def _fit(pixels: TrackPixels, state: NDArray, flux: float, free: NDArray) -> Fit
         fit = TrackFit(pixels, state, flux)
         best, used = fit.evaluate(state, free), free
         for attempt in range(_MOST_CLIPS + 1):
-            wanted = used & ~vet.outliers(*(best.curve * used))
+            wanted = used & ~vet.outliers(*(best.curve * used)) & ~fit.hits(best)
             if (wanted != used).any():
                 best, used = fit.evaluate(best.state, wanted), wanted
             elif attempt:
@@ -109,6 +109,7 @@ def refine(images: Images, night: Night, tracks: NDArray, crossings: NDArray, le
     model = images.model
     out = np.zeros(len(tracks), refined_dtype(len(model.stack)))
     out["state"], out["radius"], out["crossing"] = tracks["state"], tracks["radius"], crossings
+    out["followed"] = tracks["followed" if tracks.dtype == out.dtype else "snr"]
     a, b = tracks["curve"].sum(axis=2).T
     out["flux"] = np.maximum(a, 0) / (b + 1e-30) * model.flux_unit
     waiting = np.argsort(np.hypot(*tracks["state"][:, 2:].T), kind="stable")  # Like speeds share a stamp size.

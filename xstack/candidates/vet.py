@@ -41,6 +41,7 @@ _PROOF = 50.0  # This much S/N away from one place on the detector shows that th
 # A source that varies by a magnitude has at least 0.57 of its mean flux in either half of the night,
 # and 0.67 outside any third.
 _HALF_RATIO, _REST_RATIO = 0.4, 0.5
+_ALONE, _CONFIRMED = 2 / 3, 4.0  # If one exposure has this much of the information, the others need this S/N.
 _PSF_WING, _ARM_NOISE = 0.06, 0.52  # of the mean of four parallel tracks
 _FLARE_CHANCE = 0.03  # that a steady source has an exposure that looks oddly bright; less among many
 _FLARE = 3.0  # No real exposure is brighter than this many times the median, give or take its noise.
@@ -103,7 +104,9 @@ def vet_curve(a: NDArray, b: NDArray, spoiled: NDArray, least_exposures: int) ->
     a, b = a[~spoiled], b[~spoiled]
     if not (a.sum() > 0 and np.count_nonzero(b > 0.02 * b.mean()) >= least_exposures):
         return flags | Flag.FEW_EXPOSURES
-    flux = a.sum() / b.sum()
+    flux, deepest = a.sum() / b.sum(), b.argmax()
+    if b[deepest] > _ALONE * b.sum() and a.sum() - a[deepest] < _CONFIRMED * np.sqrt(b.sum() - b[deepest]):
+        flags |= Flag.FEW_EXPOSURES
     if _median_flux(a, b) < min(_HALF_RATIO * flux, flux - _SIGNIFICANCE * 0.8 / np.sqrt(b.sum())):
         flags |= Flag.FEW_EXPOSURES
     sum_a, sum_b = np.append(0, np.cumsum(a)), np.append(0, np.cumsum(b))
