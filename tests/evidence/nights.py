@@ -72,9 +72,9 @@ def paths(night, table):
     return x + 1j * y + (vx + 1j * vy) * (night.hours + (night.middle_mjd - np.asarray(table["mjd_utc"])[:, None]) * 24)
 
 
-def score(night, movers, table):
+def score(night, movers, table, fdr=0.1):
     """The rows at level 2, which of them are false, the movers they hold, and the artefacts on false ones."""
-    found = paths(night, table[table["level"] >= 2])
+    found = paths(night, table[table["q_l2"] <= fdr])
     truth = np.array([m.x + 1j * m.y + (m.vx + 1j * m.vy) * night.hours for m in movers]).reshape(-1, night.exposures)
     same = np.abs(found[:, None] - truth).mean(axis=2) < night.fwhm
     false, touched = found[~same.any(axis=1)], 0
