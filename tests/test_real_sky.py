@@ -29,12 +29,13 @@ def _has_each(found, count=11, offset=(0, 0), tolerance=1.0):
 def test_each_listed_mover_is_accepted_once(lowell):
     found = accepted(xstack.search(lowell, xstack.Linear(rate=RATE)))
     _has_each(found)
+    assert (found["level"][found["snr"] > 15] == 2).all() and set(found["motion_class"]) == {"main_belt"}
     angles = np.degrees(np.arctan2(found["rate_ra"], found["rate_dec"])) % 360
     assert ((angles > 90) & (angles < 200)).all()
 
 
-def test_almost_nothing_is_accepted_where_nothing_moves(lowell):
-    assert xstack.search(lowell, xstack.Linear(rate=RATE, angle=[280, 20] * u.deg))["accepted"].sum() <= 1
+def test_nothing_is_accepted_where_nothing_moves(lowell):
+    assert xstack.search(lowell, xstack.Linear(rate=RATE, angle=[280, 20] * u.deg))["accepted"].sum() == 0
 
 
 @pytest.mark.parametrize("count", [4, 6, 9])
@@ -50,14 +51,15 @@ def test_with_no_wcs_and_a_flip_the_same_movers_are_found(tmp_path):
         data, header = fits.getdata(file, header=True)
         kept = fits.Header({key: header[key] for key in ("DATE-OBS", "UTCSTART", "EXPTIME")})
         fits.writeto(tmp_path / f"{index}.fits", data[::-1, ::-1] if 2 * index >= len(files) else data, kept)
-    table = xstack.search(tmp_path, xstack.Linear([1.8, 22.6] * u.pix / u.hour))
+    table = xstack.search(tmp_path, xstack.Linear([1.8, 22.6] * u.pix / u.hour), nulls=0)
     assert not table.meta["set_aside"]
     _has_each(accepted(table))
 
 
-def test_raw_frames_give_the_three_brightest_movers():
+def test_raw_frames_give_the_four_brightest_movers():
     table = xstack.search(DATA / "lowell_5945" / "raw", xstack.Linear(RATE))
-    _has_each(accepted(table), 3, offset=(200, 160), tolerance=3)
+    _has_each(accepted(table), 4, offset=(200, 160), tolerance=3)
+    assert table["accepted"].sum() <= 5
 
 
 def test_a_comet_is_the_one_candidate_among_hot_pixels():

@@ -6,8 +6,9 @@ from numpy.typing import NDArray
 from xstack.simd import kernel
 
 _MOST_PIXELS, _MOST_SHARE = 4, 0.65  # A hit is as many pixels as hold no more than this of a point source's S/N².
-_LEAST_PEAK, _LEAST_POWER = 3.5, 25.0  # S/N of its brightest pixel, and S/N² of all
-_BETTER, _MARGIN = 1.1, 4.0  # by which it must beat the PSF: a factor on S/N², and a sum
+_LEAST_PEAK = 3.5  # S/N of its brightest pixel
+_LEAST_POWER, _PER_PIXEL = 16.0, 5.0  # S/N² of all, and more for each, as noise has more ways to make a larger one
+_BETTER, _MARGIN = 1.1, 2.5  # by which it must beat the PSF: a factor on S/N², and a sum for each pixel
 
 
 @kernel
@@ -47,8 +48,9 @@ def hits(data: NDArray, weight: NDArray, psf: NDArray, where: NDArray, curve: ND
         for k in range(9):
             y, x = top + k // 3 - 1, left + k % 3 - 1
             near[k] = weight[i, y, x] * max(data[i, y, x], 0) ** 2
-        power = np.sort(near)[9 - _hit_size(psf[i]) :].sum()
-        on_track = max(curve[0, i], 0) ** 2 / (curve[1, i] + 1e-30)
-        if power > max(_LEAST_POWER, _BETTER * on_track + _MARGIN):
-            found[i] = power > _BETTER * _point_power(data[i], weight[i], psf[i], top, left) + _MARGIN
+        size = _hit_size(psf[i])
+        power, on_track = np.sort(near)[9 - size :].sum(), max(curve[0, i], 0) ** 2 / (curve[1, i] + 1e-30)
+        if power > _LEAST_POWER + _PER_PIXEL * size:
+            point = max(on_track, _point_power(data[i], weight[i], psf[i], top, left))
+            found[i] = power > _BETTER * point + _MARGIN * size
     return found

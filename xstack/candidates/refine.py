@@ -11,7 +11,7 @@ from xstack.candidates.fit import Solution, TrackFit
 from xstack.candidates.follow import Night, kept_at, track_dtype
 from xstack.candidates.peel import CLEAR, COVERED, crossing_dtype
 from xstack.candidates.stamps import Stamps, TrackPixels, read_tracks
-from xstack.candidates.surroundings import peak_and_arm
+from xstack.candidates.surroundings import peak_and_arms
 from xstack.likelihood.packed import Images
 
 _MOST_RECUTS, _MOST_TEMPLATES, _MOST_CLIPS = 3, 6, 3
@@ -100,8 +100,8 @@ def _vet(images: Images, night: Night, fitted: Fitted, shadow: NDArray, levels: 
         return flags | vet.Flag.FEW_EXPOSURES
     clip = max(4.0, 1.5 * best.flux * float(np.sqrt(curve[1].max())))
     clear = used & (shadow == CLEAR)
-    peak, arm = peak_and_arm(images, night, best.state, clear if 3 * clear.sum() > used.sum() else used, clip)
-    return flags | vet.vet_shape(min(best.snr, 1.1 * peak), arm, threshold)
+    peak, arms = peak_and_arms(images, night, best.state, clear if 3 * clear.sum() > used.sum() else used, clip)
+    return flags | vet.vet_shape(min(best.snr, 1.1 * peak), arms, threshold)
 
 
 def refine(images: Images, night: Night, tracks: NDArray, crossings: NDArray, levels: Levels, voxels: float) -> NDArray:

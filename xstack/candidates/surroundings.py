@@ -25,8 +25,9 @@ def cutouts_along(images: Images, states: NDArray, reach: float) -> Iterator[Cut
             yield Cutouts(values.ravel(), np.column_stack([exposures * side**2, top, sides, left, sides]))
 
 
-def peak_and_arm(images: Images, night: Night, state: NDArray, used: NDArray, clip: float) -> tuple[float, float]:
-    """A track's S/N in the likelihood images, and the mean of parallel tracks in the brightest direction.
+def peak_and_arms(images: Images, night: Night, state: NDArray, used: NDArray, clip: float) -> tuple[float, NDArray]:
+    """A track's S/N in the likelihood images, and the mean of parallel tracks along the brightest line through
+    it, and along the brightest two arms that are a right angle or more apart.
 
     Only the `used` exposures count, and none for more than `clip`.
     """
@@ -38,8 +39,13 @@ def peak_and_arm(images: Images, night: Night, state: NDArray, used: NDArray, cl
     night = night._replace(response=night.response * used, snr_of_code=np.clip(SNR_OF_CODE, -clip, clip))
     a, b = nearest_pairs(cutouts, night, state + np.pad(offsets.reshape(-1, 2), ((1, 0), (0, 2))))
     kept = kept_at(night, np.hypot(*state[2:]))
-    arm_a, arm_b = (values[1:].reshape(offsets.shape[:2]) for values in (a, b))
+    snr, cover = (
+        each[1:].reshape(2, len(ARM_RADII), -1).sum(axis=1).ravel()
+        for each in (a / np.sqrt(b * kept), np.minimum(b / b[0], 1))
+    )
     # Where a ridge runs off the data, the parallel tracks that are left speak for all.
-    cover = np.maximum(np.minimum(arm_b / b[0], 1).sum(axis=0), len(arm_b) / 2)
-    arm = (arm_a / np.sqrt(arm_b * kept)).sum(axis=0) / cover
-    return float(a[0] / np.sqrt(b[0] * kept)), float(arm.max())
+    pairs = (snr[:, None] + snr) / np.maximum(cover[:, None] + cover, len(ARM_RADII))
+    turn = np.abs(np.subtract.outer(*[np.arange(len(snr))] * 2)) / len(snr)
+    return float(a[0] / np.sqrt(b[0] * kept)), np.array(
+        [pairs[turn == 0.5].max(), pairs[abs(turn - 0.5) <= 0.25].max()]
+    )

@@ -43,6 +43,7 @@ _PROOF = 50.0  # This much S/N away from one place on the detector shows that th
 _HALF_RATIO, _REST_RATIO = 0.4, 0.5
 _ALONE, _CONFIRMED = 2 / 3, 4.0  # If one exposure has this much of the information, the others need this S/N.
 _PSF_WING, _ARM_NOISE = 0.06, 0.52  # of the mean of four parallel tracks
+_ARM_SIGNIFICANCE = np.array([_SIGNIFICANCE, 4.5])  # There are more ways to bend than to go straight.
 _FLARE_CHANCE = 0.03  # that a steady source has an exposure that looks oddly bright; less among many
 _FLARE = 3.0  # No real exposure is brighter than this many times the median, give or take its noise.
 
@@ -184,10 +185,10 @@ def vet_place(stack: Stack, state: NDArray, curve: NDArray, stamps: Stamps, exce
     return flags
 
 
-def vet_shape(snr: float, arm: float, threshold: float) -> Flag:
-    """Where parallel tracks have signal too, a track must stand out from them by the threshold.
+def vet_shape(snr: float, arms: NDArray, threshold: float) -> Flag:
+    """Where parallel tracks have signal too, on a straight or a bent ridge, a track must stand out by the threshold.
 
     A comet does: its coma has under half of the peak's S/N at that distance.
     """
-    beyond_psf = arm - _PSF_WING * snr > _SIGNIFICANCE * _ARM_NOISE
-    return Flag.EXTENDED if beyond_psf and (snr - arm < threshold or arm > 0.6 * snr) else Flag(0)
+    beyond_psf = arms - _PSF_WING * snr > _ARM_SIGNIFICANCE * _ARM_NOISE
+    return Flag.EXTENDED if (beyond_psf & ((snr - arms < threshold) | (arms > 0.6 * snr))).any() else Flag(0)

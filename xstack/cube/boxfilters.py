@@ -1,4 +1,4 @@
-"""Filters over a few pixels, on the last two axes. They are five to ten times as fast as SciPy's general ones."""
+"""Filters over a few pixels, on the last two axes."""
 
 from collections.abc import Callable
 from functools import reduce

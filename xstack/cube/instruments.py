@@ -1,4 +1,4 @@
-"""What some instruments' headers mean but do not say. No other module names an instrument."""
+"""What some instruments' headers mean but do not say."""
 
 import re
 from typing import Any

@@ -7,20 +7,24 @@ from scipy.spatial import KDTree
 from xstack.cube.frame import Frame
 from xstack.workspace import Arrays
 
-_LEAST_MATCHES = 2
+_LEAST_MATCHES, _MOST_SEEDS = 2, 4
 
 
 def scales_from_stars(catalogues: list[NDArray], fwhm: float, registered: NDArray) -> NDArray:
     """Relative scales from rows of (x, y, flux, S/N). NaN for an exposure that shares no stars with the rest.
 
-    The richest `registered` exposure starts a list of standard stars and each other exposure adds its own, so that a
-    pointing may move on until it no longer overlaps the first.
+    The richest `registered` exposure is the seed, unless few others match it: its stars may be a satellite's trail.
     """
+    counts, best = np.array([len(stars) for stars in catalogues]), np.full(len(catalogues), np.nan)
+    for seed in np.argsort(-counts * (1 + 1000 * registered), kind="stable")[:_MOST_SEEDS]:
+        if counts[seed] >= _LEAST_MATCHES and 2 * np.isfinite(best).sum() <= (counts >= _LEAST_MATCHES).sum():
+            best = max(best, _scales_from(seed, catalogues, counts, fwhm), key=lambda scales: np.isfinite(scales).sum())
+    return best
+
+
+def _scales_from(seed: int, catalogues: list[NDArray], counts: NDArray, fwhm: float) -> NDArray:
+    """The seed starts a list of standard stars and each exposure adds its own, so that a pointing may move on."""
     scales = np.full(len(catalogues), np.nan)
-    counts = np.array([len(stars) for stars in catalogues])
-    if counts.max() < _LEAST_MATCHES:
-        return scales
-    seed = int((counts * (1 + 1000 * registered)).argmax())
     scales[seed], standards = 1.0, catalogues[seed]
     tree, progress = KDTree(standards[:, :2]), True
     while progress:

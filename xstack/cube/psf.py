@@ -21,7 +21,7 @@ def resized(psf: NDArray, radius: int) -> NDArray:
     extra = radius - psf.shape[-1] // 2
     if extra < 0:
         return np.ascontiguousarray(psf[..., -extra:extra, -extra:extra])
-    padded = np.zeros((*psf.shape[:-2], 2 * radius + 1, 2 * radius + 1), psf.dtype)  # thrice as fast as np.pad
+    padded = np.zeros((*psf.shape[:-2], 2 * radius + 1, 2 * radius + 1), psf.dtype)
     padded[..., extra : extra + psf.shape[-2], extra : extra + psf.shape[-1]] = psf
     return padded
 

@@ -120,10 +120,10 @@ def register(guess: Placement, stars: Stars, anchor: NDArray, reach: float) -> t
     if near is not None and 3 * near[1] >= min(len(stars.xy), len(within(anchor, near[0].footprint))):
         return near
     nearby = within(anchor, guess.footprint.grown(max(guess.footprint.shape)))
-    found = match_blindly(guess.to_reference(stars.xy), nearby, max(1.0, stars.fwhm / 2))
+    found = match_blindly(xy := guess.to_reference(stars.xy), nearby, max(1.0, stars.fwhm / 2))
     if found is None:
         return near
-    middle = guess.to_reference(stars.xy).mean(axis=0)
+    middle = xy.mean(axis=0)
     unscaled = middle + (guess.reference - middle) / abs(found.turn)  # Few stars would stretch it by their errors.
     turned = refine_on_stars(Placement(guess.detector, found(unscaled)), stars, anchor, 3 * stars.fwhm)
     return turned if turned is not None and (near is None or turned[1] > near[1]) else near

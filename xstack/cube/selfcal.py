@@ -61,15 +61,14 @@ def _clear_of_sources(residuals: NDArray) -> NDArray:
 
 
 def _stars_in(pattern: NDArray, noise: float) -> tuple[NDArray, NDArray]:
-    """Where the pointing stood still, bright stars are in the pattern. Returns where, and their light."""
+    """Where the pointing stood still, bright stars are in the pattern. Returns a factor on the variance, and them."""
     sharp = pattern.copy()
     remove_background(sharp, None, CELL)
     local, usual = median_of_nine(sharp), max(core_spread(sharp), noise / 3)
     cores = over_box(sharp, np.minimum, 1) > 3 * usual  # Hot pixels that happen to touch leave gaps.
     sky = ndimage.binary_dilation(ndimage.binary_dilation(cores, iterations=8, mask=local > usual), iterations=3)
-    return np.where(sky, min(1 + (usual / noise) ** 2, MOST_VARIANCE), 1), np.where(
-        sharp - local > 2 * np.abs(local), local, sharp
-    ) * sky
+    light = np.where(sharp - local > 2 * np.abs(local), local, sharp)
+    return np.where(sky, min(1 + (usual / noise) ** 2, MOST_VARIANCE), 1), light * sky
 
 
 def _first_guess(frames: NDArray) -> tuple[NDArray, NDArray, NDArray, NDArray]:

@@ -54,7 +54,7 @@ def _on_sky(found: list[dict[str, Any]], wcs: str, zero_point: float | None) -> 
 
 def _measure(pixels: TrackPixels, track: Any) -> tuple[dict[str, NDArray], dict[str, Any]]:
     fit = TrackFit(pixels, track["state"], max(track["flux"], 0) / pixels.model.flux_unit, free=2)
-    arrays, scale = stamps.pictures(pixels, fit, track["used"], track["pairs"][1])
+    arrays, scale = stamps.pictures(pixels, track["used"], track["pairs"][1])
     arrays.update(pairs=track["pairs"], used=track["used"], group=split(track["pairs"][1] * track["used"]))
     score = dict(zip(track["terms"].dtype.names, track["terms"].tolist(), strict=True))
     return arrays, {"score": score, "stamp_scale": scale, "positions": stamps.positions(pixels, fit, track)}

@@ -62,7 +62,7 @@ def shuffles(mjd_utc: NDArray, count: int) -> list[NDArray]:
     random, drawn = np.random.default_rng(0), {}
     for _ in range(_DRAWS * count + 64):
         order = random.permutation(len(times))
-        if abs(np.diff(order)).max() > 1:
+        if (abs(np.diff(order)) > 1).any():
             drawn[min(order.tobytes(), (len(times) - 1 - order).tobytes())] = times[order][index]
     return sorted(drawn.values(), key=lambda new: abs(np.corrcoef(new - times[0], mjd_utc - times[0])[0, 1]))[:count]
 

@@ -31,8 +31,11 @@ def _as_picture(signal: NDArray, information: NDArray, scale: int) -> tuple[NDAr
     return snr.astype(np.float16), (information / (information.max() + 1e-30)).astype(np.float16)
 
 
-def pictures(pixels: TrackPixels, fit: TrackFit, used: NDArray, information: NDArray) -> tuple[dict[str, NDArray], int]:
-    """A bundle's stamps, and the pixels in each of theirs."""
+def pictures(pixels: TrackPixels, used: NDArray, information: NDArray) -> tuple[dict[str, NDArray], int]:
+    """A bundle's stamps, and the pixels in each of theirs.
+
+    The static sky is fitted with no mover kept out of it, as that would put a point into any slow track's picture.
+    """
     model, scale = pixels.model, -(-pixels.geometry.shape[0] // _MOST_SIDE)
     response = model.response[:, None, None] * used[:, None, None]
 
@@ -42,7 +45,8 @@ def pictures(pixels: TrackPixels, fit: TrackFit, used: NDArray, information: NDA
 
     fine, rows = split(information * used, GROUPS * _SLICES), np.flatnonzero(used)
     starts = rows[np.flatnonzero(np.diff(fine[rows], prepend=-1))] if len(rows) else np.zeros(1, int)
-    stamps, weights = stacks(fit.stamps.data, fit.stamps.weight, starts)
+    cut = pixels.stamps(np.zeros((len(used), *pixels.geometry.shape), np.float32))
+    stamps, weights = stacks(cut.data, cut.weight, starts)
     data, weight = pixels.with_static()
     weight *= np.isfinite(data) / WEIGHT_STEPS
     (with_stars,), _ = stacks(np.where(weight > 0, data, 0) * model.gain[:, None, None], weight, starts[:1])

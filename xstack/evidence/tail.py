@@ -16,7 +16,8 @@ from scipy.special import gammaincinv
 
 from xstack.engine.trials import log_false_tracks
 
-_APART = 5.0  # log of the likelihood ratio that earns a second slope; Gaussian noise reaches it about once in 100
+_APART = 3.0  # log of the likelihood ratio that earns a second slope
+_STEADIER = 3  # A mean is taken as known from this many more draws, or one odd null track would hide everything.
 _HIGHEST_SNR = 1e9
 
 
@@ -57,7 +58,11 @@ class Tail:
     def expected(self, snr: Any) -> Any:
         """False tracks at or above `snr` in one search: the fit, but no fewer than were seen, or than theory gives."""
         folds = self._folds(snr)
-        fits = (count * np.exp(-np.maximum(folds - start, 0) / mean) for count, start, mean in self._slopes)
+        # An exponential averaged over the error of its mean, which a tail this far out is very sensitive to.
+        fits = (
+            count * (1 + np.maximum(folds - start, 0) / mean / (count + _STEADIER)) ** -(count + _STEADIER)
+            for count, start, mean in self._slopes
+        )
         return np.maximum(np.max([self.count(snr), *fits], axis=0) / self.searches, self.gaussian(snr))
 
     def interval(self, snr: NDArray) -> tuple[NDArray, NDArray]:
