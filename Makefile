@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow test-servers lint bench bench-ingest bench-cluster gpu-check
+.PHONY: demo test test-slow test-servers lint bench bench-ingest bench-cluster bench-evidence gpu-check
 
 demo: $(READY)
 	$(BIN)/xstack demo -o xstack-demo --overwrite
@@ -31,6 +31,11 @@ bench-ingest: $(READY)
 
 bench-cluster: $(READY)
 	$(BIN)/python -m benchmarks.cluster
+
+bench-evidence: $(READY)
+	$(BIN)/python -m benchmarks.ecad
+	$(BIN)/python -m benchmarks.report
+	$(BIN)/python -m benchmarks.speed nulls
 
 # With the Python that you run, so that it works in any environment that has CuPy.
 gpu-check:

@@ -1,6 +1,6 @@
 """`make bench`: speed beside the direct sum, sensitivity beside the reference search, and peak memory.
 
-Needs 15 GB free in the temporary folder. `python -m benchmarks.speed wide night fakes sensitivity memory` runs parts.
+Needs 15 GB free in the temporary folder. `python -m benchmarks.speed wide night nulls` runs parts.
 """
 
 import os
@@ -79,6 +79,31 @@ def fakes(folder):
     return max(ratios) <= 3
 
 
+def nulls(folder):
+    """The cost of one more null search, and of the default ones, beside a search of the cube with none."""
+    ratios = []
+    for workload in (WIDE, NIGHT):
+        _warm_up(workload, folder)
+        frames = workload.night.write(folder / workload.name, workload.movers())
+        cube, seconds = xstack.ingest(frames, folder / "cube", differenced=workload is WIDE, overwrite=True), []
+        xstack.search(cube.isel(x=slice(200), y=slice(200)), workload.motion, progress=False)
+        for count in (0, 3, 6) * 3:
+            os.sync()
+            start = time.perf_counter()
+            table = xstack.search(cube, workload.motion, nulls=count, output=folder / "run", progress=False)
+            seconds.append(time.perf_counter() - start)
+            shutil.rmtree(folder / "run")
+        none, default, more = np.median(np.reshape(seconds, (-1, 3)), axis=0)
+        ratios.append((more - default) / 3 / none)
+        print(
+            f"{workload.name}: {none:.1f} s with no nulls, and {default / none:.2f} times that with the default four. "
+            f"One more costs {ratios[-1]:.2f} of it. Threshold {table.meta['threshold']:.2f}, and "
+            f"{table.meta['nulls']['gaussian_threshold']:.2f} for Gaussian noise."
+        )
+        ratios.append((default - none) / 4 / none)
+    return max(ratios) <= 1
+
+
 def _apart(night, movers):
     """Whether each mover stays two FWHM from all others. The reference search credits a blend to both."""
     paths = np.array([m.x + 1j * m.y + (m.vx + 1j * m.vy) * night.hours for m in movers])
@@ -123,4 +148,4 @@ def memory(folder):
 
 
 if __name__ == "__main__":
-    run_parts(wide, night, fakes, sensitivity, memory)
+    run_parts(wide, night, fakes, nulls, sensitivity, memory)

@@ -96,7 +96,7 @@ def calibrate(inputs, masters, edit=lambda frames: frames, **options):
         planes = read_planes(frame, chip, differenced=False)
         planes.variance = np.ones_like(planes.image)
         notes = "; ".join(calibration.apply(frame, chip, planes))
-        results.append((planes, notes, calibration.has_dark(frame)))
+        results.append((planes, notes))
     return results
 
 
@@ -181,18 +181,18 @@ def test_rows_are_corrected_only_where_that_beats_the_noise(parallel, banding):
 
 def test_with_nothing_to_do_nothing_is_done(plain):
     plain.take("science", 1, 60, SKY)
-    [(planes, notes, has_dark)] = plain.calibrated()
+    [(planes, notes)] = plain.calibrated()
     assert np.array_equal(planes.image, fits.getdata(plain.folder / "science/001.fits"))
-    assert not (notes or has_dark or (plain.folder / "masters").exists())
+    assert not (notes or (plain.folder / "masters").exists())
 
 
 @pytest.mark.parametrize("cards", [True, False])
 @pytest.mark.parametrize("count", [1, 2, 3, 20])
 def test_frames_found_in_the_input(tmp_path, cards, count):
     camera = Camera(tmp_path, cards).night(count)
-    [(planes, notes, has_dark)] = camera.calibrated()
+    [(planes, notes)] = camera.calibrated()
     assert_sky(planes, excess=1.03 if count == 20 else 1.15, masked=0.03 if count == 1 else 0.005)
-    assert has_dark and ("overscan" in notes) == cards and f"flat ({count} frame" in notes
+    assert "dark" in notes and ("overscan" in notes) == cards and f"flat ({count} frame" in notes
     assert np.isnan(planes.image[50, 60]) and np.isnan(planes.image[~LIT]).all()
     assert np.nanmedian(np.abs(planes.variance * camera.flat("V") ** 2 - 1)) < 0.04
 
@@ -200,7 +200,7 @@ def test_frames_found_in_the_input(tmp_path, cards, count):
 def test_options_override_headers_and_the_input(camera):
     camera.night()
     camera.take("zero", 3, IMAGETYP="object", **{"MJD-OBS": 60000.5})
-    [(planes, notes, _)] = camera.calibrated(bias="zero", flat="*/*.fits")
+    [(planes, notes)] = camera.calibrated(bias="zero", flat="*/*.fits")
     assert_sky(planes)
     assert "bias (3 frames)" in notes and "flat (5 frames)" in notes
     assert len(calibration_files(Reading(bias=str(camera.folder / "zero")))) == 3
@@ -267,7 +267,7 @@ def test_sky_flats_with_stars_gradients_and_failures(camera, caplog):
         spots = [(y + 9 * index, x + 5 * index) for y in (10, 60, 110) for x in (30, 90, 150, 190)]
         stars = sum(np.exp(-((Y - y) ** 2 + (X - x) ** 2) / 5) for y, x in spots)
         camera.take("flat", 1, 0, light * (1 + 0.4 * stars + (0, 1, -1, -1, 0)[index] * (X - 120) / 4000))
-    [(planes, notes, _)] = camera.calibrated()
+    [(planes, notes)] = camera.calibrated()
     assert "flat (3 frames)" in notes and "saturated" in caplog.text and "too faint" in caplog.text
     assert np.nanstd(planes.image) < 220 and np.nanmin(planes.image) > 28500
 
@@ -296,7 +296,7 @@ def test_calibrated_frames_are_left_alone(tmp_path, cards):
         camera.save("science", pixels, 60, CALSTAT="BDF" * (pixels is done[-1]))
     raw, *others = camera.calibrated()
     assert_sky(raw[0], excess=1.12)
-    for pixels, (planes, notes, _) in zip(done, others, strict=True):
+    for pixels, (planes, notes) in zip(done, others, strict=True):
         assert np.array_equal(planes.image, pixels) and "flat not applied" in notes
 
 

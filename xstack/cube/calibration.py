@@ -74,11 +74,6 @@ class Calibration:
         chosen = {"bias": bias, "dark": dark, "flat": flat}
         return Steps(bias, dark, flat, {kind: cause for kind, cause in missing.items() if not chosen[kind]})
 
-    def has_dark(self, frame: Frame) -> bool:
-        """Whether a dark is subtracted from it, here or by its header's account."""
-        done = done_by_header(frame)
-        return "dark" in frame.applied or all(self.steps(frame, chip, done).dark for chip in frame.chips)
-
     def _done(self, frame: Frame, detector: Detector | None, image: NDArray) -> tuple[set[str], list[str]]:
         done = done_by_header(frame)
         notes = [f"{kind} not applied: the header says that it is calibrated" for kind in self.offered if kind in done]
