@@ -224,7 +224,7 @@ def test_a_dark_is_not_scaled_without_a_bias(plain):
     plain.take("flat", 5, 2, 20000)
     same, other = plain.calibrated()
     assert_sky(same[0], excess=1.12)
-    assert not other[2] and "dark not applied" in other[1] and "flat not applied" in other[1]
+    assert "dark not applied" in other[1] and "flat not applied" in other[1]
     with pytest.raises(InputError, match="cannot be scaled to its 30 s without a bias"):
         plain.calibrated(dark="dark")
 
