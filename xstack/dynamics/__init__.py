@@ -1,0 +1,1 @@
+"""Where bodies of the Solar System, and those who observe them, are."""
