@@ -341,8 +341,8 @@ class Campaign(Night):
 
     def _observer_cards(self):
         if self.observer != "leo":
-            longitude, latitude, height = (float(value.value) for value in self.site.geodetic)
-            return [{"OBSGEO-L": longitude, "OBSGEO-B": latitude, "OBSGEO-H": height}] * self.exposures
+            east, north, height = self.site.geodetic
+            return [{"OBSGEO-L": east.deg, "OBSGEO-B": north.deg, "OBSGEO-H": height.to_value(u.m)}] * self.exposures
         states = [self.offsets(self.mjd_utc + part * self.exposure_s / 86400) for part in (-0.5, 0, 0.5)]
         names = [f"{kind}{part}_{axis}" for part in "123" for kind in ("JPOS", "JVEL") for axis in "123"]
         return [dict(zip(names, row, strict=True)) for row in np.hstack(states)]

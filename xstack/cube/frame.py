@@ -3,8 +3,11 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 SCIENCE, CALIBRATIONS = "science", ("bias", "dark", "flat")
+# A `source` with `earth_fixed_km`, or with `icrf_km` and `icrf_km_s`; or else a `problem`.
+Observer = dict[str, Any]
 
 
 @dataclass
@@ -39,6 +42,7 @@ class Frame:
     ra: float | None = None  # the middle of the first chip
     dec: float | None = None
     psf_file: str | None = None
+    observer: Observer = field(default_factory=lambda: {"problem": "its header gives no position"})
     problem: str = ""
     notes: list[str] = field(default_factory=list)
 

@@ -11,6 +11,7 @@ from xstack.cube.fitsfile import open_fits
 from xstack.cube.frame import CALIBRATIONS, SCIENCE, Chip, Frame
 from xstack.cube.hdus import Hdu, list_hdus, require_sky
 from xstack.cube.layers import layer_times
+from xstack.cube.observer_cards import read_observer
 from xstack.cube.planes import LARGEST_PSF
 from xstack.cube.times import exposure_seconds
 from xstack.errors import InputError
@@ -106,8 +107,13 @@ def _layers(frame: Frame, hdus: list[Hdu], images: list[Image], time_key: str | 
 
 def _timed(frame: Frame, hdus: list[Hdu], images: list[Image], time_key: str | None) -> list[Frame]:
     if images[0].hdu.layers > 1 and frame.kind in (SCIENCE, *CALIBRATIONS):
+        if "icrf_km" not in (observer := read_observer(images[0].header, frame)):
+            frame.observer = observer
+        else:
+            frame.observer = {"problem": "its header gives one position of the spacecraft for all its planes"}
         return _layers(frame, hdus, images, time_key)
     frame.mjd_utc, account = images[0].time
+    frame.observer = read_observer(images[0].header, frame)
     if frame.mjd_utc is not None:
         frame.notes.append(account)
     elif frame.kind == SCIENCE:

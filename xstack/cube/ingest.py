@@ -123,6 +123,7 @@ def _accounts(frames: list[Frame], survey: _Survey | None) -> list[dict[str, Any
                 "has_wcs": frame.ra is not None,
                 **{name: value if np.isfinite(value) else None for name, value in values.items()},
                 **{name: getattr(chip, name, None) for name in ("zero_point", "gain")},
+                "observer": frame.observer if frame.kind == SCIENCE else {"problem": "not an exposure of the sky"},
                 "detectors": len(frame.chips),
                 "usable": frame.kind == SCIENCE and not frame.problem,
                 "notes": cause + frame.notes if frame.kind == SCIENCE else [f"not stacked: {frame.kind}", *cause],

@@ -7,6 +7,7 @@ from xstack.cube.frame import SCIENCE, Frame, from_json, to_json
 from xstack.cube.header import read_header
 from xstack.cube.inputs import calibration_in
 from xstack.cube.mosaics import join_detectors
+from xstack.cube.observer import settle_observers
 from xstack.cube.table import apply_table
 from xstack.paths import Location, locate
 from xstack.settings import Reading
@@ -40,4 +41,5 @@ def read_frames(files: list[Location], reading: Reading, runner: Runner) -> list
     if reading.table is not None:
         apply_table([frame for frame in frames if frame.kind == SCIENCE], locate(reading.table))
         runner.require_visible([locate(frame.psf_file) for frame in frames if frame.psf_file][:1])
+    settle_observers([frame for frame in frames if frame.kind == SCIENCE], reading.site)
     return sorted(join_detectors(frames), key=lambda frame: (frame.mjd_utc or np.inf, frame.name, frame.file))

@@ -1,4 +1,4 @@
-"""The user's table of times, PSFs and zero points (`--table`)."""
+"""The user's table of times, PSFs, zero points and observer's positions (`--table`)."""
 
 import math
 import re
@@ -10,6 +10,8 @@ from astropy.table import Table
 
 from xstack.cube.frame import Frame
 from xstack.cube.header import NO_LENGTH
+from xstack.cube.observer import TABLE
+from xstack.cube.observer_cards import in_space
 from xstack.errors import InputError
 from xstack.paths import Location, is_file, locate, reaching
 from xstack.tables import Column, Rows, read_rows
@@ -29,11 +31,16 @@ _VALUES = (
     Column("psf", ("psf_file",), text=True),
     Column("zero_point", ("zero_point_mag", "zp", "magzp"), unit="mag", limits=(-50, 100)),
 )
+_STATE = (
+    *(Column(f"obs_{axis}_km", (f"obs_{axis}", f"observer_{axis}_km"), unit="km") for axis in "xyz"),
+    *(Column(f"obs_v{axis}_km_s", (f"obs_v{axis}", f"observer_v{axis}_km_s"), unit="km/s") for axis in "xyz"),
+)
 _COLUMNS = (
     Column("file", ("filename",), text=True),
     Column("plane", ("frame", "layer", "index"), text=True),
     *_TIMES,
     *_VALUES,
+    *_STATE,
 )
 _MJD_ZERO, _LONGEST_LIST_BYTES = datetime(1858, 11, 17, tzinfo=UTC), 10**7
 _DATED = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d.*")
@@ -93,6 +100,14 @@ def _times(table: Rows) -> dict[str, list[float]]:
     return {"mjd_start" if name in _STARTS else "mjd_utc": times}
 
 
+def _states(table: Rows) -> dict[str, list]:
+    """The observer's columns, or what is wrong with them: only a search along orbits needs them."""
+    try:
+        return {column.name: table[column.name].tolist() for column in _STATE if column.name in table}
+    except InputError as error:
+        return {"observer_problem": [str(error).rstrip(".")] * len(table)}
+
+
 def _keys(table: Rows, *, timed: bool) -> list[str]:
     """Each row's file, followed by [N] for a plane. Planes are in the order of the rows, unless they are numbered."""
     files = [re.split(r"[/\\]", file)[-1].lower() for file in table["file"]] if "file" in table else [""] * len(table)
@@ -118,8 +133,9 @@ def read_table(path: Location) -> dict[str, Row]:
         if not times and re.search("jd|^date", title.lower()):
             raise InputError(f"{path}: column {title!r} must be mjd_utc, the middle of each exposure in UTC.")
     values = {**times, **{column.name: table[column.name].tolist() for column in _VALUES if column.name in table}}
+    values |= _states(table)
     if not values:
-        raise InputError(f"{path} has no column mjd_utc, exposure_s, fwhm, psf or zero_point.")
+        raise InputError(f"{path} has no column mjd_utc, exposure_s, fwhm, psf, zero_point or obs_x_km.")
     if not len(table):
         raise InputError(f"{path} has a heading and no rows.")
     rows: dict[str, Row] = {}
@@ -167,6 +183,13 @@ def _set_time(frame: Frame, row: Row) -> None:
         frame.notes.append(f"time from the table (UTC, {part} of the exposure)")
 
 
+def _set_observer(frame: Frame, row: Row) -> None:
+    if "observer_problem" in row:
+        frame.observer = {"source": TABLE, "problem": row["observer_problem"]}
+    elif any(column.name in row for column in _STATE):
+        frame.observer = {"source": TABLE} | in_space(TABLE, (float(row.get(each.name, "nan")) for each in _STATE))
+
+
 def apply_table(frames: list[Frame], path: Location) -> None:
     """Put the table's values in place of the headers'."""
     rows = read_table(path)
@@ -184,6 +207,7 @@ def apply_table(frames: list[Frame], path: Location) -> None:
                 continue
             raise InputError(f"{path} has no row for {frame.name}.")
         _set_time(frame, row)
+        _set_observer(frame, row)
         for chip in frame.chips:
             if "zero_point" in row:
                 chip.zero_point = float(row["zero_point"])
