@@ -9,11 +9,13 @@ from xstack.version import __version__
 if TYPE_CHECKING:
     from xstack.api import info, ingest, likelihood_images, plan, search
     from xstack.cube.store import open_cube
+    from xstack.dynamics.ephemeris import ephemeris
     from xstack.evidence import ecad
     from xstack.evidence.verify import verify
     from xstack.injection.grid import add_grids, collapse
     from xstack.injection.run import completeness
     from xstack.motion.linear import Linear
+    from xstack.motion.orbits import Orbits
     from xstack.present.ades import ades
     from xstack.present.demo import demo
     from xstack.present.page import report
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 __all__ = [
     "InputError",
     "Linear",
+    "Orbits",
     "__version__",
     "add_grids",
     "ades",
@@ -29,6 +32,7 @@ __all__ = [
     "completeness",
     "demo",
     "ecad",
+    "ephemeris",
     "info",
     "ingest",
     "likelihood_images",
@@ -41,7 +45,9 @@ __all__ = [
 ]
 _HOMES = {
     "Linear": "motion.linear",
+    "Orbits": "motion.orbits",
     "demo": "present.demo",
+    "ephemeris": "dynamics.ephemeris",
     "open_cube": "cube.store",
     "run": "recipes.run",
     "verify": "evidence.verify",

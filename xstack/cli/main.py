@@ -45,7 +45,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="xstack", description=xstack.__doc__)
     parser.add_argument("--version", action="version", version=f"xstack {xstack.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    demo, ingest, info, search, completeness, report, ades, verify, run = (
+    demo, ingest, info, search, completeness, report, ades, verify, run, ephemeris = (
         commands.add_parser(name, help=purpose, description=purpose)
         for name, purpose in (
             ("demo", "make a small night, search it, and print what was planted and found"),
@@ -57,6 +57,7 @@ def build_parser() -> argparse.ArgumentParser:
             ("ades", "write the candidates' astrometry for the Minor Planet Center; nothing is sent"),
             ("verify", "check the evidence bundles against their hashes, and recompute their scores"),
             ("run", "take the fields of a recipe through ingest, search and completeness"),
+            ("ephemeris", "predict where objects with known orbits appear"),
         )
     )
     for command in (ingest, info, search, completeness):
@@ -73,7 +74,11 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("--verdicts", metavar="FILE", help="a reviewer's verdicts (default RUN/verdicts.csv)")
     ades.add_argument("--header", metavar="FILE.toml", required=True, help="the site, the people and the telescope")
     ades.add_argument("-o", "--output", metavar="FILE.xml|FILE.psv", required=True, help="the file to write")
-    for command in (demo, ingest, search, completeness, ades):
+    ephemeris.add_argument("--orbits", metavar="FILE", required=True, help="in one of Sorcha's formats, or MPCORB")
+    ephemeris.add_argument("--site", metavar="CODE", help="an MPC code, or LON,LAT[,HEIGHT_M]")
+    ephemeris.add_argument("--times", metavar="FILE", required=True, help="one MJD UTC a line, or a table")
+    ephemeris.add_argument("-o", "--output", metavar="FILE.ecsv", required=True, help="the file to write")
+    for command in (demo, ingest, search, completeness, ades, ephemeris):
         command.add_argument("--overwrite", action="store_true", help="replace an earlier result")
     run.add_argument("recipe", metavar="RECIPE.toml", help="the fields, their settings and the output folder")
     run.add_argument("--overwrite", action="store_true", help="replace results that this recipe did not make")
@@ -134,6 +139,8 @@ def _run(command: str, options: dict[str, Any]) -> str:
         return f"Report: {xstack.report(**options)}"
     if command == "ades":
         return text.observations(xstack.ades(**options), options["output"])
+    if command == "ephemeris":
+        return f"{len(xstack.ephemeris(**options)):,} rows: {options['output']}"
     if command == "verify":
         return f"{len(xstack.verify(**options))} bundles match their hashes, their rows and their scores."
     if command == "run":
