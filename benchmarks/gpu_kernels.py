@@ -13,7 +13,7 @@ from xstack.candidates.cuda import promising
 from xstack.cube.boxes import Box
 from xstack.engine.screen import prepare_templates, screen
 from xstack.likelihood.codes import FULL_ROOT, LINEAR_SNR, SNR_OF_CODE, SNR_STEPS
-from xstack.motion.bank import Bank, straight_offsets
+from xstack.motion.bank import Bank
 
 PLAIN = gpu.Kernels(__file__, "plain.cu")
 SIGMA = 3.5 / 2.3548
@@ -57,7 +57,7 @@ def _plain_rate(size, packed, hours):
     """Samples per second, for neighbouring velocities of the real lattice on a square of the field."""
     psi = gpu.upload(SNR_OF_CODE.astype(np.float32)[packed[:, :1024, :1024] & 255])
     phi, velocities = gpu.zeros(psi.shape, np.float32) + np.float32(1), size.reference_velocities()
-    offsets = gpu.upload(np.rint(straight_offsets(velocities[len(velocities) // 2 :][:512], hours)), np.int32)
+    offsets = gpu.upload(np.rint(velocities[len(velocities) // 2 :][:512, None] * hours[:, None]), np.int32)
 
     def run():
         best = gpu.zeros(psi.shape[1:], np.int32)
@@ -84,9 +84,7 @@ def measure(name, size=None, planted=60):
     def search():
         velocity, cells = bank.templates(*bank.blocks(10**6))
         levels = np.full(len(velocity), level)
-        templates = prepare_templates(
-            lambda part: straight_offsets(velocity[part], hours), cells, levels, ones, lattice
-        )
+        templates = prepare_templates(velocity, hours[:, None, None] * np.eye(2), cells, levels, ones, lattice)
         survivors, complete = screen(Cutouts(values, layout), ones, templates, lattice, tile, Buffers())
         seeds = np.column_stack([survivors[:, :2], velocity[survivors[:, 2]], levels[survivors[:, 2]] - 1])
         assert complete

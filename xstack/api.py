@@ -17,7 +17,7 @@ from xstack.evidence.files import write_result
 from xstack.evidence.results import search_job
 from xstack.jobs import Search, Source, find_source, open_job
 from xstack.likelihood.images import lazy_images
-from xstack.motion.linear import Linear
+from xstack.motion.choice import Motion
 from xstack.paths import Name, resolve
 from xstack.settings import Reading, Resources, split_options
 from xstack.tasks import open_runner
@@ -78,14 +78,14 @@ def likelihood_images(cube: xr.Dataset, *, differenced: bool = False) -> xr.Data
     return lazy_images(cube, stack_of(cube, differenced=differenced))
 
 
-def plan(source: Source, motion: Linear, **options: Any) -> dict[str, Any]:
+def plan(source: Source, motion: Motion, **options: Any) -> dict[str, Any]:
     """What `search` would do with the same arguments: its threshold, depth, bank, memory and time."""
     with open_job(Search.of(source, motion, options), None, {}, overwrite=False) as job:
         return job.plan().summary
 
 
 def search(
-    source: Source, motion: Linear, *, output: Name | None = None, overwrite: bool = False, **options: Any
+    source: Source, motion: Motion, *, output: Name | None = None, overwrite: bool = False, **options: Any
 ) -> QTable:
     """Find the sources that move as `motion` allows, in a cube or FITS files. The strongest come first.
 

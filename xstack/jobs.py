@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -16,12 +16,14 @@ from xstack.cube import arrays, store
 from xstack.cube.chunks import ChunkFiles
 from xstack.cube.ingest import ingest_files, signature
 from xstack.cube.inputs import Inputs, as_paths, find_files
+from xstack.cube.observer import observer_offsets
 from xstack.cube.schema import validate
 from xstack.cube.stack import Stack, stack_of
 from xstack.engine.plan import Cuts, Plan, make_plan
 from xstack.errors import InputError, RunError
 from xstack.evidence.bundle import BUNDLES, MANIFEST
-from xstack.motion.linear import Linear
+from xstack.motion.choice import Motion
+from xstack.motion.orbits import Orbits
 from xstack.paths import Location, Name, reaching, remove, resolve
 from xstack.settings import Detection, Reading, Resources, split_options
 from xstack.tasks import SHARE_IT, Runner, open_runner
@@ -43,7 +45,7 @@ def find_source(source: Source, reading: Reading) -> xr.Dataset | list[Location]
             raise InputError("Give one cube, or FITS files: a cube cannot be combined with other input.")
         source = store.open_cube(paths[0])
     validate(source)
-    for name in ("fwhm", "table", "time_key", "hdu", "site", "stars", "bias", "dark", "flat"):
+    for name in ("fwhm", "table", "time_key", "hdu", "stars", "bias", "dark", "flat"):
         if getattr(reading, name) not in (None, source.attrs.get("made_from", {}).get(name)):
             raise InputError(f"--{name.replace('_', '-')} applies when FITS files are read. Ingest them again with it.")
     return source
@@ -70,16 +72,16 @@ class Search:
     """A search as it was asked for, with its input found and its options checked."""
 
     found: xr.Dataset | list[Location]
-    motion: Linear
+    motion: Motion
     reading: Reading
     detection: Detection
     resources: Resources
 
     @classmethod
-    def of(cls, source: Source, motion: Linear, options: dict[str, Any]) -> "Search":
+    def of(cls, source: Source, motion: Motion, options: dict[str, Any]) -> "Search":
         reading, detection, resources = split_options(options, Reading, Detection, Resources)
-        if not isinstance(motion, Linear):
-            raise InputError(f"The motion must be an xstack.Linear, not {motion!r}.")
+        if not isinstance(motion, Motion):
+            raise InputError(f"The motion must be an xstack.Linear or an xstack.Orbits, not {motion!r}.")
         return cls(find_source(source, reading), motion, reading, detection, resources)
 
     @property
@@ -169,7 +171,10 @@ def open_job(
             recipe = signature(found, reading)  # A zero point can be given to a cube that was made without one.
             made = store.stored_attrs(path).get("made_from") in (recipe, {**recipe, "zero_point": None})
             found = store.open_cube(path) if made else ingest_files(found, path, reading, runner, overwrite=overwrite)
-        yield Job(asked, found, stack_of(found, differenced=reading.differenced), runner, work, scratch)
+        stack = stack_of(found, differenced=reading.differenced)
+        if isinstance(asked.motion, Orbits):
+            stack = replace(stack, observer=observer_offsets(found, stack.layers, reading.site))
+        yield Job(asked, found, stack, runner, work, scratch)
 
 
 def _identity(cube: xr.Dataset) -> str:

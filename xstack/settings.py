@@ -75,7 +75,7 @@ class Reading:
     dark: str | None = _option(None, str, "FILE|DIR", "dark frames, or their master")
     flat: str | None = _option(None, str, "FILE|DIR", "flat fields, or their master")
     stars: str | None = _option(None, str, "FILE", "table of stars, for the zero point and the astrometry")
-    site: str | None = _option(None, str, "CODE", "MPC observatory code, recorded in the cube")
+    site: str | None = _option(None, str, "SITE", "the observer: an MPC code, or LON,LAT[,HEIGHT_M]")
     time_key: str | None = _option(None, str, "KEY", "header keyword that holds the time")
     hdu: str | int | None = _option(None, str, "NAME|N", "read only this extension (default: every detector)")
 
@@ -99,8 +99,14 @@ class Detection:
         None, int, "K", f"null searches with shuffled times (default {DEFAULT_NULLS}, or none with --threshold)"
     )
     fdr: float | None = _option(None, float, "Q", f"false discovery rate of levels 1 and 2 (default {DEFAULT_FDR})")
-    mismatch: float = _option(0.3, float, "F", "largest mean share of S/N that the screen's bank may lose")
+    mismatch: float | None = _option(
+        None,
+        float,
+        "F",
+        "share of S/N that the screen's bank may lose: 0.3 of the mean line, or 0.5 of 99 in 100 orbits",
+    )
     dismissal: float = _option(0.02, float, "P", "chance that the screen drops a track just at the threshold")
+    predict: float = _option(1.0, float, "DAYS", "when, after the last exposure, to predict each orbit's position")
 
     def __post_init__(self) -> None:
         if self.threshold is not None and self.false_alarm is not None:
@@ -109,10 +115,14 @@ class Detection:
         _require_between(self, "false_alarm", 1e-30, 0.999)
         _require_between(self, "mismatch", 0.01, 0.5)
         _require_between(self, "dismissal", 1e-6, 0.5)
+        _require_between(self, "predict", -3650, 3650)
         _require_whole(self, "nulls", 0, MOST_NULLS)
         _require_between(self, "fdr", 1e-6, 0.999)
         if self.fdr is not None and not self.shuffles:
             raise InputError("--fdr needs null searches to compare with. Add --nulls K, with K of 1 or more.")
+
+    def mismatch_budget(self, orbits: bool) -> float:
+        return self.mismatch or (0.5 if orbits else 0.3)
 
     @property
     def shuffles(self) -> int:

@@ -29,6 +29,11 @@ def kernel(function: Function) -> Function:
     return cast(Function, numba.njit(nogil=True, cache=True, fastmath=_FAST, error_model="numpy")(function))
 
 
+def inlined(function: Function) -> Function:
+    """For a few lines in an innermost loop, where passing arrays would cost more than they do."""
+    return cast(Function, numba.njit(inline="always", fastmath=_FAST, error_model="numpy")(function))
+
+
 @kernel
 def aligned_zeros(size: int) -> Any:
     """float32 zeros that start on a cache line, so that no vector straddles two."""

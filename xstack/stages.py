@@ -1,6 +1,6 @@
 """A search, stage by stage: likelihood images, screen and follow, peel, refine, merge."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -24,7 +24,7 @@ from xstack.errors import InputError
 from xstack.likelihood.calibrate import calibrate
 from xstack.likelihood.packed import Images, PackedImages, pack_task
 from xstack.likelihood.window import NoiseModel
-from xstack.motion.bank import straight_offsets
+from xstack.motion.paths import basis
 from xstack.paths import Location
 from xstack.tasks import Runner
 from xstack.workspace import Arrays
@@ -66,28 +66,32 @@ def search_tile(shared: tuple[Context, Buffers], task: ScreenTask) -> Arrays:
     context, buffers = shared
     model, design = context.images.model, context.design
     stack, metric, lattice = model.stack, design.metric, design.lattice
-    velocity, cells = design.bank.templates(task.block)
-    speed = np.hypot(*velocity.T)
+    velocity, cells = design.bank(task.part).templates(task.block)
+    middle = np.reshape(task.tile, (2, 2)).mean(axis=1)[::-1]
+    states, speed = design.space.states(task.part, middle, velocity), np.hypot(*velocity.T)
+    usual = states[len(states) // 2] + np.pad(middle, (0, states.shape[1] - 2))
+    brightness = design.space.brightness(usual)
+    night = context.night._replace(
+        response=context.night.response * brightness, turns=design.space.turns(task.part, usual)
+    )
     scale = np.sqrt(metric.kept_at(speed))
     level = lattice.threshold * np.maximum(metric.untrailed_efficiency(speed), _LEAST_TRAIL_EFFICIENCY)
-    templates = prepare_templates(
-        lambda part: straight_offsets(velocity[part], stack.hours), cells, level * scale, stack.share, lattice
-    )
-    seeds, reach = np.column_stack([velocity, (level - _RESCORE_MARGIN) * scale]), design.reach(stack, velocity)
+    templates = prepare_templates(states, basis(stack), cells, level * scale, stack.share, lattice)
+    seeds, reach = np.column_stack([states[:, 2:], (level - _RESCORE_MARGIN) * scale]), design.reach(stack, states)
 
     def sift(cutouts: Cutouts, tile: Box, place: Place) -> tuple[NDArray, bool]:
         with place(cutouts.values) as (values,):
             held = cutouts._replace(values=values)
-            survivors, complete = screen(held, model.point_response, templates, lattice, tile, buffers)
+            survivors, complete = screen(held, model.point_response * brightness, templates, lattice, tile, buffers)
             starts = np.column_stack([survivors[:, :2], seeds[survivors[:, 2]]])
-            return promising(*held, context.night, starts, lattice.keep), complete
+            return promising(*held, night, starts, lattice.keep), complete
 
     def search(tile: Box, place: Place) -> NDArray:
         boxes = cutout_boxes(tile, reach, stack.footprints, 2 * lattice.stride)
         cutouts, found = read_cutouts(context.images.pixels, boxes, buffers), []
         for _ in range(_MOST_SCREENS):  # More than once only if bright movers crowd out the faint survivors.
             starts, complete = sift(cutouts, tile, place)
-            found.append(follow(cutouts, context.night, starts, lattice.keep))
+            found.append(follow(cutouts, night, starts, lattice.keep, lattice.keep_unsound))
             if complete:
                 return np.concatenate(found)
             if len(found[-1]) == 0:
@@ -103,7 +107,7 @@ def search_tile(shared: tuple[Context, Buffers], task: ScreenTask) -> Arrays:
 def refine_tracks(context: Context, tracks: NDArray, crossings: NDArray) -> NDArray:
     voxels = min(context.memory_bytes / 20, 1e7)
     levels = Levels(context.design.threshold, context.design.vetting)
-    return refine(context.images, context.night, tracks, crossings, levels, voxels)
+    return refine(context.images, context.night, context.design.space, tracks, crossings, levels, voxels)
 
 
 def _refine_task(context: Context, task: RefineTask) -> Arrays:
@@ -139,17 +143,19 @@ def _refine_all(tracks: NDArray, context: Context, runner: Runner, threads: int)
 
     def refined(chosen: NDArray, crossings: NDArray) -> NDArray:
         tasks = _refine_tasks(stack, chosen, crossings, threads)
-        return _gather(runner.map("Refining", _refine_task, context, tasks), refined_dtype(len(stack)))
+        return _gather(runner.map("Refining", _refine_task, context, tasks), refined_dtype(stack))
 
     sound = np.array([not vet_curve(a, b, outliers(a, b), stack.least_exposures) for a, b in tracks["curve"]], bool)
-    wanted = sound | (tracks["snr"] >= lattice.keep_unsound)
-    standing, crossings = peel(tracks := tracks[wanted], sound[wanted], context.night, lattice.keep)
+    # Tracks that are kept only to be compared with nulls come last, and hide nothing.
+    wanted = sound | (strong := tracks["snr"] >= lattice.keep_unsound)
+    standing, crossings = peel(tracks := tracks[wanted], (sound & strong)[wanted], context.night, lattice.keep)
     tracks = first = refined(tracks[standing], crossings)
     # Going deeper for the nulls' sake must admit nothing above the threshold that a plain search would not.
     tracks = tracks[tracks["followed"] >= lattice.keep_unsound - np.maximum(context.design.vetting - tracks["snr"], 0)]
     for attempt in range(_MOST_REFINEMENTS):
         tracks = tracks[(np.maximum(tracks["snr"], tracks["raw_snr"]) >= threshold) & (tracks["snr"] > 0)]
-        standing, crossings = peel(tracks, tracks["flags"] == 0, context.night, threshold)
+        sound = (tracks["flags"] == 0) & (tracks["snr"] >= context.design.vetting)
+        standing, crossings = peel(tracks, sound, context.night, threshold)
         tracks = tracks[standing]
         before = tracks["crossing"]
         changed = (before["shadow"] != crossings["shadow"]).sum(axis=1) > 1 + len(stack) // 20
@@ -173,13 +179,14 @@ def pack_images(model: NoiseModel, plan: Plan, runner: Runner, folder: Location)
 
 def search_images(images: Images, plan: Plan, runner: Runner) -> Found:
     """Run a plan to one refined, vetted track for each object."""
+    images = replace(images, model=images.model.along(plan.design.space.bends))
     stack, design = images.model.stack, plan.design
     night = night_of(images.model, design.metric, design.lattice.clip)
     context = Context(images, design, night, plan.sizes.memory_bytes, runner.resources.device)
-    followed = _gather(runner.map("Searching", search_tile, (context, Buffers()), plan.tasks), track_dtype(len(stack)))
+    followed = _gather(runner.map("Searching", search_tile, (context, Buffers()), plan.tasks), track_dtype(stack))
     tracks, refined = _refine_all(followed, context, runner, plan.sizes.threads)
     if len(tracks):
-        tracks["flags"][design.outside(stack, tracks["state"])] |= Flag.OUTSIDE_BANK
+        tracks["flags"][design.space.outside(tracks)] |= Flag.OUTSIDE_BANK
     return Found(tracks, refined, followed, context)
 
 

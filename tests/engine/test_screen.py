@@ -79,7 +79,9 @@ def test_screen_agrees_with_float_sums_up_to_rounding(place, seed, unit, phases,
     offsets = unit * random.integers(-3, 4, (6, count, 2)).astype(float)
     segments = np.unique([0, count, *random.integers(0, count, 12)])
     lattice = Lattice(unit, phases, 1.0, 1, segments, level, 0.0, 0.0, 6.0, 0.0, 6, 0.0)
-    templates = prepare_templates(offsets.__getitem__, np.arange(6), np.full(6, level), response**2, lattice)
+    templates = prepare_templates(
+        np.eye(6), offsets.transpose(1, 2, 0), np.arange(6), np.full(6, level), response**2, lattice
+    )
     with place(packed.ravel()) as (values,):
         survivors, complete = screen(
             Cutouts(values, boxes), response, templates, lattice, Box(24, 48, 24, 48), Buffers()

@@ -11,7 +11,7 @@ from tests.evidence.nights import DIRTY, score, searched
 def test_nights_of_artefacts_alone_give_false_alarms_at_the_stated_rate(tmp_path, nights):
     """One search at a loose --false-alarm lists every track that a stricter one would accept."""
     tables = [searched(tmp_path, seed, false_alarm=0.3, workers=1)[2] for seed in range(1000, 1000 + nights)]
-    least = np.array([np.nanmin(table["false_tracks"], initial=np.inf) for table in tables])
+    least = np.array([np.fmin.reduce(table["false_tracks"], initial=np.inf) for table in tables])
     assert [table["accepted"].any() for table in tables] == list(least <= -np.log1p(-0.3))
     for chance in (0.01, 0.1, 0.3):
         print(f"\n{(alarms := int((least <= -np.log1p(-chance)).sum()))} of {nights} nights at {chance}", end="")

@@ -113,7 +113,7 @@ def test_a_given_threshold_runs_nulls_only_if_asked(plain):
 def test_too_few_nulls_for_the_claim_are_named_and_the_advice_works(plain):
     table = xstack.search(plain.frames, plain.motion, differenced=True, nulls=1, fdr=0.05)
     assert table["accepted"].tolist() == [True] and table["level"].tolist() == [0]
-    wanted = int(table.meta["notes"][0].split("--nulls ")[1].split()[0])
+    wanted = int(table.meta["notes"][0].split("--nulls ")[1].rstrip("."))
     assert xstack.search(plain.frames, plain.motion, differenced=True, nulls=wanted, fdr=0.05)["level"][0] == 2
 
 

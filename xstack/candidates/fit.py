@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xstack.candidates.hits import hits
-from xstack.candidates.peel import positions
 from xstack.candidates.projection import sky_under, taken_by_sky
 from xstack.candidates.stamps import Geometry, TrackPixels
 from xstack.cube.psf import resized
 from xstack.cube.resample import SLOPES, TAPS, interpolate, split_position
 from xstack.likelihood.window import NoiseModel
+from xstack.motion.paths import basis, positions, velocities
+from xstack.motion.space import Freedom
 from xstack.simd import kernel
 
 _MOST_STEPS = 25
@@ -39,15 +40,14 @@ def _trail(psf: NDArray, shifts: NDArray, shares: NDArray, border: int, taps: ND
 
 
 def trailed_psf(model: NoiseModel, geometry: Geometry, velocity: NDArray) -> NDArray:
-    """Each exposure's image of one `flux_unit`, in sigmas, large enough to shift over a stamp."""
+    """Each exposure's PSF, trailed at its own velocity, and large enough to shift over a stamp."""
     stack, radius = model.stack, geometry.shape[1] // 2 + 2 * geometry.slack + 7
-    longest = np.hypot(*velocity) * stack.exposure_h.max()
-    if longest < 0.1 * stack.fwhm:
-        return resized(stack.psf, radius) * model.response[:, None, None]
+    trails = velocity * stack.exposure_h[:, None]
+    if (longest := np.hypot(*trails.T).max()) < 0.1 * stack.fwhm:
+        return resized(stack.psf, radius)
     nodes, shares = np.polynomial.legendre.leggauss(2 + int(2 * longest / stack.fwhm))
-    shifts, border = stack.exposure_h[:, None, None] * nodes[:, None] / 2 * velocity, int(longest / 2) + 14
-    psf = _trail(resized(stack.psf, radius + border), shifts, (shares / 2).astype(np.float32), border, TAPS)
-    return psf * model.response[:, None, None]
+    shifts, border = trails[:, None] * nodes[:, None] / 2, int(longest / 2) + 14
+    return _trail(resized(stack.psf, radius + border), shifts, (shares / 2).astype(np.float32), border, TAPS)
 
 
 @kernel
@@ -83,11 +83,6 @@ def _products(basis: NDArray, data: NDArray, weight: NDArray) -> NDArray:
     return out
 
 
-def offsets_in(corners: NDArray, state: NDArray, hours: NDArray) -> NDArray:
-    """A track's (x, y) on each stamp."""
-    return positions(state, hours) - corners[:, ::-1]
-
-
 def render(psf: NDArray, where: NDArray, shape: tuple[int, int], images: int = 1) -> NDArray:
     out = np.empty((images, len(psf), *shape), np.float32)
     _render(psf, where, TAPS, -SLOPES, out)  # A source that moves right samples its PSF further left.
@@ -99,8 +94,11 @@ class Solution:
     state: NDArray
     flux: float  # in the model's `flux_unit`
     snr: float
-    information: NDArray  # 5 x 5, on (flux, and flux times x, y, vx, vy)
-    step: NDArray  # toward the peak
+    merit: float  # the square of that, less the prior's chi-square
+    information: NDArray  # on the flux, and the flux times each free value
+    pull: NDArray  # the slope of the log likelihood, likewise
+    step: NDArray  # of the state, toward the peak
+    rise: float  # its squared length, in sigmas
     products: NDArray  # (exposure, 3, 4), before projection
 
     @property
@@ -110,65 +108,77 @@ class Solution:
 
 
 class TrackFit:
-    """The likelihood of one track's stamps, cut with a source of `flux` at `state` kept out of the static sky.
+    """The likelihood of one track's stamps, cut with a source of `flux` at `state` kept out of the static sky."""
 
-    The first `free` of (x, y, vx, vy) are fitted.
-    """
-
-    def __init__(self, pixels: TrackPixels, state: NDArray, flux: float, free: int = 4) -> None:
-        model, geometry = pixels.model, pixels.geometry
-        self._model, self._geometry, self._hours, self._free = model, geometry, model.stack.hours, free
-        self._psf = trailed_psf(model, geometry, state[2:])
-        where = offsets_in(pixels.layout.corners, state, self._hours)
-        self._mover = np.float32(flux) * render(self._psf, where, geometry.shape)[0]
+    def __init__(self, pixels: TrackPixels, state: NDArray, flux: float, freedom: Freedom) -> None:
+        model, geometry, self._corners = pixels.model, pixels.geometry, pixels.layout.corners[:, ::-1]
+        self._model, self._geometry, self._freedom = model, geometry, freedom
+        self._middle = np.array(geometry.shape[::-1]) // 2
+        # In sigmas, for one `flux_unit`.
+        response = (model.response * freedom.brightness).astype(np.float32)[:, None, None]
+        self._psf = trailed_psf(model, geometry, velocities(state, model.stack)) * response
+        self._mover = np.float32(flux) * render(self._psf, self._where(state), geometry.shape)[0]
+        self._slopes = basis(model.stack) @ freedom.tangent
+        self._chain = np.zeros((len(response), 3, len(freedom.centre) + 1))  # from (source, dx, dy) to the values
+        self._chain[:, 0, 0], self._chain[:, 1:, 1:] = 1, self._slopes
         self.stamps = pixels.stamps(self._mover)
         if self.stamps.inverse_precision is not None:
             self._sky = sky_under(self.stamps, model.design)
 
-    def within_stamps(self, state: NDArray, reach: float) -> bool:
-        middle = np.array(self._geometry.shape[::-1]) // 2
-        return bool(np.abs(offsets_in(self.stamps.corners, state, self._hours) - middle).max() <= reach + 0.5)
+    def _off_middle(self, state: NDArray) -> NDArray:
+        return positions(state, self._model.stack) - self._corners - self._middle
+
+    def _where(self, state: NDArray) -> NDArray:
+        """A track's (x, y) on each stamp. In exposures that do not count it may swing far, and is held back."""
+        return self._middle + np.clip(self._off_middle(state), -(reach := 2 * self._geometry.slack + 1), reach)
+
+    def within_stamps(self, state: NDArray, reach: float, counted: NDArray) -> bool:
+        return bool(np.abs(self._off_middle(state)[counted]).max(initial=0) <= reach + 0.5)
 
     def hits(self, best: Solution) -> NDArray:
         """The exposures whose light at `best` is a cosmic ray's."""
         stamps, reach = self.stamps, 0.6 * self._model.stack.fwhm + 0.5
-        where = offsets_in(stamps.corners, best.state, self._hours)
-        return hits(stamps.data, stamps.weight, self._psf, where, np.ascontiguousarray(best.curve), reach)
+        return hits(
+            stamps.data, stamps.weight, self._psf, self._where(best.state), np.ascontiguousarray(best.curve), reach
+        )
 
     def evaluate(self, state: NDArray, used: NDArray) -> Solution:
         """The best flux at `state`, from the `used` exposures, and a Gauss-Newton step."""
-        stamps, hours, count = self.stamps, self._hours, len(self._hours)
-        where = offsets_in(stamps.corners, state, hours)
-        images = render(self._psf, where, self._geometry.shape, 3)
+        stamps, count, (tangent, prior, centre, *_) = self.stamps, len(used), self._freedom
+        images = render(self._psf, self._where(state), self._geometry.shape, 3)
         products = _products(
             images.reshape(3, count, -1), stamps.data.reshape(count, -1), stamps.weight.reshape(count, -1)
         )
-        order, factor = [0, 1, 2, 1, 2], np.column_stack([used, used, used, used * hours, used * hours])
-        information = np.einsum("ijk,ij,ik->jk", products[:, order][:, :, order], factor, factor)
-        score = (products[:, order, 3] * factor).sum(axis=0)
+        chain = (self._chain * used[:, None, None]).reshape(3 * count, -1).T
+        information = chain @ (products[..., :3] @ self._chain).reshape(3 * count, -1)
+        score = chain @ products[..., 3].ravel()
         if stamps.inverse_precision is not None:
-            taken = taken_by_sky(
-                self._sky, images, self._mover, stamps.weight, self._model.design * used[:, None], hours
-            )
-            information, score = information - taken[:5, :5], score - taken[5, :5]
+            design, slopes = self._model.design * used[:, None], self._slopes.astype(np.float32, order="C")
+            taken = taken_by_sky(self._sky, images, self._mover, stamps.weight, design, slopes)
+            information, score = information - taken[:-1, :-1], score - taken[-1, :-1]
         # A track that the template swallows whole has nothing left but rounding error.
         information[0, 0] = max(information[0, 0], 0.02 * products[used, 0, 0].sum(), 1e-30)
-        flux = score[0] / information[0, 0]
-        step, free = np.zeros(5), slice(self._free + 1)
-        step[free] = np.linalg.lstsq(information[free, free], (score - flux * information[0])[free], rcond=1e-12)[0]
-        step = step[1:] / max(flux, 1e-30)
-        return Solution(state, flux, flux * np.sqrt(information[0, 0]), information, step, products)
+        flux, away = score[0] / information[0, 0], state[: len(centre)] - centre
+        pull, scale = score - flux * information[0], max(flux, 1e-15)
+        normal, held = information.copy(), pull.copy()
+        normal[1:, 1:] += prior / scale**2
+        held[1:] -= prior @ away / scale
+        size = 1 / np.sqrt(np.abs(np.diag(normal)) + 1e-60)  # The values' units differ by many powers of ten.
+        step = (np.linalg.lstsq(normal * size * size[:, None], held * size, rcond=1e-9)[0] * size)[1:] / scale
+        snr, rise = flux * np.sqrt(information[0, 0]), scale**2 * step @ normal[1:, 1:] @ step
+        return Solution(
+            state, flux, snr, snr * abs(snr) - away @ prior @ away, information, pull, tangent @ step, rise, products
+        )
 
     def maximise(self, best: Solution, used: NDArray) -> Solution:
         """Climb from `best` to the peak, or to the edge of the stamps."""
-        damping = 1.0
+        damping, counted = 1.0, used & (best.curve[1] > 0)
         for _ in range(_MOST_STEPS):
-            step = damping * best.step
-            if best.flux <= 0 or best.flux**2 * step @ best.information[1:, 1:] @ step < _CONVERGED:
+            if best.flux <= 0 or damping**2 * best.rise < _CONVERGED:
                 break
-            state = best.state + step
-            inside = self.within_stamps(state, 2 * self._geometry.slack)
-            if inside and (trial := self.evaluate(state, used)).snr > best.snr:
+            state = self._freedom.settle(best.state + damping * best.step)
+            inside = self.within_stamps(state, 2 * self._geometry.slack, counted)
+            if inside and (trial := self.evaluate(state, used)).merit > best.merit:
                 best = trial
             elif (damping := damping / 2) < 0.05:
                 break

@@ -22,15 +22,18 @@ class SkyPixels(NamedTuple):
 
 @kernel
 def _number_rows(corners: NDArray, height: int, width: int) -> tuple[NDArray, int]:
-    rows = corners[:, 0] - corners[:, 0].min()
-    left, right = np.full(rows.max() + height, 2**40), np.full(rows.max() + height, -(2**40))
-    for i in range(len(rows)):
-        for y in range(rows[i], rows[i] + height):
-            left[y], right[y] = min(left[y], corners[i, 1]), max(right[y], corners[i, 1] + width)
-    ends, starts = np.cumsum(np.maximum(right - left, 0)), np.empty((len(rows), height), np.int64)
+    """Stamps that overlap share numbers. The sky between those of separate nights takes none."""
+    rows, starts = corners[:, 0] - corners[:, 0].min(), np.empty((len(corners), height), np.int64)
+    right, counts = np.full(rows.max() + height, -(2**40)), np.zeros(rows.max() + height, np.int64)
+    for i in np.argsort(corners[:, 1]):
+        for y in range(height):
+            row = rows[i] + y
+            starts[i, y] = counts[row] - max(right[row] - corners[i, 1], 0)
+            right[row], counts[row] = corners[i, 1] + width, starts[i, y] + width
+    ends = np.cumsum(counts)
     for i in range(len(rows)):
         for y in range(height):
-            starts[i, y] = ends[rows[i] + y] - right[rows[i] + y] + corners[i, 1]
+            starts[i, y] += ends[rows[i] + y] - counts[rows[i] + y]
     return starts, ends[-1]
 
 
@@ -65,37 +68,43 @@ def _add(sums: NDArray, at: int, values: NDArray) -> None:
 
 @kernel
 def taken_by_sky(
-    sky: SkyPixels, basis: NDArray, mover: NDArray, weight: NDArray, design: NDArray, hours: NDArray
+    sky: SkyPixels, basis: NDArray, mover: NDArray, weight: NDArray, design: NDArray, slopes: NDArray
 ) -> NDArray:
-    """The products of the five derivatives, and the mover, that the static sky's terms account for.
+    """The products of the source, its derivatives and then the mover, that the static sky's terms account for.
 
     `basis` is the source and its change with x and y, each like `mover` and `weight`: (exposure, y, x).
+    `slopes` (exposure, (x, y), value) is how it moves with each fitted value.
     """
     (starts, terms, variance), (count, height, width) = sky, weight.shape
-    size = variance.shape[1]
-    sums, whole = np.zeros((terms.max(), 6, size), np.float32), np.zeros(size, np.float32)
+    size, planes = variance.shape[1], slopes.shape[2] + 2
+    sums, whole = np.zeros((terms.max(), planes, size), np.float32), np.zeros(size, np.float32)
     for i in range(count):
-        hour = splat(np.float32(hours[i]), _LANES)
         for y in range(height if design[i, 0] else 0):
             for x in range(0, width, _LANES):
                 p, into = (i * height + y) * width + x, starts[i, y] + x
                 light, w = load(basis, p, _LANES), load(weight, p, _LANES)
                 _add(whole, into, w * light * light)
                 for k in range(terms[i, y]):
-                    share, at = w * splat(design[i, k], _LANES), 6 * k * size + into
+                    share, at = w * splat(design[i, k], _LANES), planes * k * size + into
                     _add(sums, at, share * light)
-                    _add(sums, at + 5 * size, share * load(mover, p, _LANES))
-                    for axis in range(1, 3):
-                        slope = share * load(basis, axis * weight.size + p, _LANES)
-                        _add(sums, at + axis * size, slope)
-                        _add(sums, at + (axis + 2) * size, slope * hour)
-    taken, out = np.full(size, 1e-30), np.zeros((6, 6))
+                    _add(sums, at + (planes - 1) * size, share * load(mover, p, _LANES))
+                    dx, dy = (
+                        share * load(basis, weight.size + p, _LANES),
+                        share * load(basis, 2 * weight.size + p, _LANES),
+                    )
+                    for n in range(planes - 2):
+                        _add(
+                            sums,
+                            at + (n + 1) * size,
+                            dx * splat(slopes[i, 0, n], _LANES) + dy * splat(slopes[i, 1, n], _LANES),
+                        )
+    taken, out = np.full(size, 1e-30), np.zeros((planes, planes))
     for k in range(len(sums)):
         for p in range(size):
             taken[p] += variance[k, p] * sums[k, 0, p] ** 2
     limit = np.minimum(1.0, whole / taken)  # The terms overlap a little, so their shares can add to over 1.
     for k in range(len(sums)):
-        for row in range(6):
+        for row in range(planes):
             for column in range(row + 1):
                 total = out[row, column]
                 for p in range(size):

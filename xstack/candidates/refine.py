@@ -13,6 +13,8 @@ from xstack.candidates.peel import CLEAR, COVERED, crossing_dtype
 from xstack.candidates.stamps import Stamps, TrackPixels, read_tracks
 from xstack.candidates.surroundings import peak_and_arms
 from xstack.likelihood.packed import Images
+from xstack.motion.paths import Course, speed, state_size
+from xstack.motion.space import Freedom, Space
 
 _MOST_RECUTS, _MOST_TEMPLATES, _MOST_CLIPS = 3, 6, 3
 _DAZZLING = 50
@@ -37,20 +39,23 @@ class Levels(NamedTuple):
 TERMS = np.dtype([(name, "f8") for name in ("sky_a", "sky_b", "borrowed")])
 
 
-def refined_dtype(exposures: int) -> np.dtype:
+def refined_dtype(course: Course) -> np.dtype:
     """`snr` and `curve` omit the exposures whose pairs are in `left_out`. `raw_snr` omits only those under a
-    stronger mover. `error` is that of `state`, and `followed` the S/N before refinement.
+    stronger mover. `error` is that of `state`, and `followed` the S/N before refinement. `precision`
+    and `pull` are the likelihood's curvature and slope in the free values.
     """
+    exposures, free = len(course.hours), min(state_size(course), 6)
     more = [("raw_snr", "f8"), ("flux", "f8"), ("flux_err", "f8"), ("error", "f8", 4), ("n", "i8"), ("flags", "i8")]
+    shape = [("precision", "f8", (free, free)), ("pull", "f8", (free,))]
     each = [("crossing", crossing_dtype(exposures)), ("left_out", "f4", (2, exposures)), ("starry", "?", (exposures,))]
-    return np.dtype([*track_dtype(exposures).descr, *more, *each, ("terms", TERMS), ("followed", "f8")])
+    return np.dtype([*track_dtype(course).descr, *more, *shape, *each, ("terms", TERMS), ("followed", "f8")])
 
 
-def _fit(pixels: TrackPixels, state: NDArray, flux: float, free: NDArray) -> Fitted:
+def _fit(pixels: TrackPixels, state: NDArray, flux: float, free: NDArray, freedom: Freedom) -> Fitted:
     """Fit the `free` exposures, less outliers."""
     model, geometry = pixels.model, pixels.geometry
     for _ in range(_MOST_TEMPLATES):
-        fit = TrackFit(pixels, state, flux)
+        fit = TrackFit(pixels, state, flux, freedom)
         best, used = fit.evaluate(state, free), free
         for attempt in range(_MOST_CLIPS + 1):
             wanted = used & ~vet.outliers(*(best.curve * used)) & ~fit.hits(best)
@@ -60,26 +65,30 @@ def _fit(pixels: TrackPixels, state: NDArray, flux: float, free: NDArray) -> Fit
                 break
             if attempt < _MOST_CLIPS:
                 best = fit.maximise(best, used)
-        change = np.array([best.flux - flux, *(best.flux * (best.state - state))])
+        change = np.array([best.flux - flux, *(best.flux * (best.state - state)[: len(freedom.centre)])])
         state, flux = best.state, max(best.flux, 0.0)
         small = change @ best.information @ change < max(_SETTLED, (0.003 * best.snr) ** 2)
         if small or best.snr < 3 or model.stack.differenced:
             break
-    return Fitted(best, fit.stamps, used, fit.within_stamps(state, geometry.slack))
+    return Fitted(best, fit.stamps, used, fit.within_stamps(state, geometry.slack, best.curve[1] > 0))
 
 
-def _errors(best: Solution, used: NDArray) -> NDArray:
-    """Errors of (x, y, vx, vy): the Cramér-Rao bound, widened if the positions scatter about the line."""
-    if best.snr < 3:
-        return np.full(4, np.nan)
+def _precision(best: Solution, used: NDArray) -> tuple[NDArray, NDArray]:
+    """The curvature and slope of the log likelihood in the free values, lowered if the positions scatter."""
     products = best.products[used & (best.products[:, 1, 1] * best.products[:, 2, 2] > 0)]
     own_flux = products[:, 0, 3] / np.maximum(products[:, 0, 0], 1e-30)
     pull = products[:, 1:, 3] - own_flux[:, None] * products[:, 1:, 0]
     scatter = (pull**2).sum() / np.einsum("ijj->", products[:, 1:, 1:3]) - 2 / np.sqrt(max(len(products), 1))
     # Fitting four coordinates adds 4 to the squared S/N, and a weak peak is less round than its curvature says.
-    faintness = best.snr**2 / (best.snr**2 - 8)
-    variance = np.diag(np.linalg.pinv(best.information, hermitian=True))[1:] / best.flux**2
-    return np.sqrt(np.abs(variance) * max(scatter, 1) * faintness)
+    kept = (1 - 8 / best.snr**2) / max(scatter, 1)
+    (own, *shared), rest = best.information[0], best.information[1:, 1:]
+    return (rest - np.outer(shared, shared) / own) * best.flux**2 * kept, best.pull[1:] * best.flux * kept
+
+
+def _errors(precision: NDArray) -> NDArray:
+    """Of (x, y, vx, vy)."""
+    size = 1 / np.sqrt(np.abs(np.diag(precision)) + 1e-60)
+    return (np.sqrt(np.abs(np.diag(np.linalg.pinv(precision * size * size[:, None], hermitian=True)))) * size)[:4]
 
 
 def _vet(images: Images, night: Night, fitted: Fitted, shadow: NDArray, levels: Levels) -> vet.Flag:
@@ -90,10 +99,11 @@ def _vet(images: Images, night: Night, fitted: Fitted, shadow: NDArray, levels: 
     flags = vet.vet_curve(a, b, ~used, model.stack.least_exposures)
     # Where starlight has taken much of the information, the errors are a guess, and only clean sky is proof.
     # Where it has taken nearly all, as beside a saturated star, even a high S/N in a few clean exposures is none.
-    blank = kept_at(night, np.hypot(*best.state[2:])) * (model.point_response**2)[curve[1] > 0].sum()
+    blank = kept_at(night, float(speed(best.state))) * (model.point_response**2)[curve[1] > 0].sum()
     clean_a, clean_b = curve @ ~(stamps.starry | stamps.clipped)
     buried = best.information[0, 0] < (0.6 if clean_a <= 1.5 * threshold * np.sqrt(clean_b) else 0.1) * blank
     flags |= vet.vet_place(model.stack, best.state, curve, stamps, min(best.snr / threshold, 1.9 if buried else np.inf))
+    flags |= vet.vet_visits(model.stack, best.state, best.products * used[:, None, None]) if best.snr > 0 else 0
     if best.snr > _DAZZLING * threshold:
         return flags  # Its own wings and its trough in the template are all that surround it.
     if best.snr < threshold or (best.snr < 2 * threshold and vet.leans_on_flares(curve, best.snr / threshold)):
@@ -104,30 +114,35 @@ def _vet(images: Images, night: Night, fitted: Fitted, shadow: NDArray, levels: 
     return flags | vet.vet_shape(min(best.snr, 1.1 * peak), arms, threshold)
 
 
-def refine(images: Images, night: Night, tracks: NDArray, crossings: NDArray, levels: Levels, voxels: float) -> NDArray:
+def refine(
+    images: Images, night: Night, space: Space, tracks: NDArray, crossings: NDArray, levels: Levels, voxels: float
+) -> NDArray:
     """Refine followed `tracks`, allowing for the stronger ones that cross them."""
     model = images.model
-    out = np.zeros(len(tracks), refined_dtype(len(model.stack)))
-    out["state"], out["radius"], out["crossing"] = tracks["state"], tracks["radius"], crossings
+    out = np.zeros(len(tracks), refined_dtype(night))
+    out["state"], out["radius"], out["crossing"] = space.settled(tracks["state"]), tracks["radius"], crossings
     out["followed"] = tracks["followed" if tracks.dtype == out.dtype else "snr"]
     a, b = tracks["curve"].sum(axis=2).T
     out["flux"] = np.maximum(a, 0) / (b + 1e-30) * model.flux_unit
-    waiting = np.argsort(np.hypot(*tracks["state"][:, 2:].T), kind="stable")  # Like speeds share a stamp size.
+    waiting = np.argsort(speed(tracks["state"]), kind="stable")  # Like speeds share a stamp size.
     for _ in range(_MOST_RECUTS):
         moved = []
         for k, pixels in zip(waiting, read_tracks(model, images.trust, out["state"][waiting], voxels), strict=True):
             row, free = out[k], crossings["shadow"][k] != COVERED
-            best, stamps, used, centred = _fit(pixels, row["state"].copy(), row["flux"] / model.flux_unit, free)
-            wider, borrowed = model.widening(np.hypot(*best.state[2:])), crossings["borrowed"][k]
+            freedom = space.freedom(state := row["state"].copy())
+            best, stamps, used, centred = _fit(pixels, state, row["flux"] / model.flux_unit, free, freedom)
+            wider, borrowed = model.widening(float(speed(best.state))), crossings["borrowed"][k]
             sky = best.curve @ used - best.information[0, 0] * np.array([best.flux, 1])
             row["terms"], row["starry"] = (*sky / wider**2, borrowed / wider), stamps.starry
             best = replace(best, snr=best.snr - borrowed)
             best = replace(best, flux=best.snr / np.sqrt(best.information[0, 0]))
-            best = replace(
-                best, snr=best.snr / wider, information=best.information / wider**2, products=best.products / wider**2
-            )
+            noisier = {name: getattr(best, name) / wider**2 for name in ("information", "pull", "products")}
+            best = replace(best, snr=best.snr / wider, **noisier)
             (a, b), curve = best.curve * free, best.curve * used
-            row["state"], row["snr"], row["curve"], row["error"] = (best.state, best.snr, curve, _errors(best, used))
+            row["state"], row["snr"], row["curve"], row["error"] = best.state, best.snr, curve, np.nan
+            if best.snr > 3:
+                row["precision"], row["pull"] = _precision(best, used)
+                row["error"] = _errors(row["precision"] + freedom.prior)
             row["left_out"] = best.curve - curve
             row["raw_snr"] = a.sum() / np.sqrt(b.sum()) if (used != free).any() else best.snr
             row["flux"], row["flux_err"] = np.array([best.flux, best.information[0, 0] ** -0.5]) * model.flux_unit

@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xstack.buffers import Buffers
-from xstack.candidates.peel import positions
+from xstack.cube.boxes import Box
 from xstack.cube.chunks import Windows
 from xstack.cube.schema import WEIGHT_STEPS
 from xstack.cube.stack import Stack
 from xstack.likelihood.filters import enclosing_radius
 from xstack.likelihood.window import NoiseModel, filter_window, remove_static
+from xstack.motion.paths import positions, velocities
 from xstack.simd import kernel
 
 _TRUSTED = 0.95
@@ -45,10 +46,10 @@ class Geometry:
         return self.shape[0] + self.piece, self.shape[1] + self.piece
 
 
-def _geometry(stack: Stack, speed: float, least_fwhm: float) -> Geometry:
+def _geometry(stack: Stack, state: NDArray, least_fwhm: float) -> Geometry:
     slack = int(np.ceil(0.5 * stack.fwhm))
     radius = max(enclosing_radius(stack.psf, stack.share, 2e-3), least_fwhm * stack.fwhm)
-    side = 2 * int(np.ceil(radius + speed * stack.exposure_h.max() / 2) + slack) + 1
+    side = 2 * int(np.ceil(radius + (np.hypot(*velocities(state, stack).T) * stack.exposure_h).max() / 2) + slack) + 1
     return Geometry((side, -(-side // 8) * 8), slack, 0 if stack.differenced else side)
 
 
@@ -61,8 +62,19 @@ class Layout:
     windows: NDArray  # (window, exposure, (y, x))
 
 
+@kernel
+def _patches(corners: NDArray, piece: int) -> NDArray:
+    """Number runs of stamps whose corners lie within `piece` of each other."""
+    patch, first = np.zeros(len(corners), np.int64), 0
+    for i in range(1, len(corners)):
+        patch[i] = patch[i - 1]
+        if max(np.ptp(corners[first : i + 1, 0]), np.ptp(corners[first : i + 1, 1])) >= piece:
+            patch[i], first = patch[i] + 1, i
+    return patch
+
+
 def _lay_out(stack: Stack, geometry: Geometry, state: NDArray) -> Layout:
-    centres = np.rint(positions(state, stack.hours)[:, ::-1]).astype(np.int64)
+    centres = np.rint(positions(state, stack)[:, ::-1]).astype(np.int64)
     corners = centres - np.array(geometry.shape) // 2
     if stack.differenced:
         return Layout(corners, np.zeros(len(stack), int), corners[None])
@@ -71,9 +83,8 @@ def _lay_out(stack: Stack, geometry: Geometry, state: NDArray) -> Layout:
     (y, x), margin = centres.T, geometry.shape[1]
     on = (y > y0 - margin) & (y < y1 + margin) & (x > x0 - margin) & (x < x1 + margin)
     on[0] |= not on.any()
-    travelled = np.abs(corners[on] - corners[on][0]).max(axis=1)
     patch = np.full(len(stack), -1)
-    _, patch[on] = np.unique(travelled // geometry.piece, return_inverse=True)
+    patch[on] = _patches(corners[on], geometry.piece)
     windows = np.array([corners[patch == k].min(axis=0) for k in range(patch.max() + 1)])
     return Layout(corners, patch, np.repeat(windows[:, None], len(stack), axis=1))
 
@@ -89,13 +100,13 @@ def _add_stamps(image: NDArray, offsets: NDArray, stamps: NDArray, scale: NDArra
 
 
 @kernel
-def _cut(patch: NDArray, members: NDArray, offsets: NDArray, out: NDArray) -> None:
-    """Copy the stamps of some exposures from a patch, which has a layer for every exposure or one for all."""
+def _cut(patch: NDArray, members: NDArray, exposures: NDArray, offsets: NDArray, out: NDArray) -> None:
+    """Copy the stamps of some `members` from a patch, which has a layer for each of `exposures` or one for all."""
     for i in members:
-        layer = min(i, len(patch) - 1)
+        layer, into = min(i, len(patch) - 1), exposures[i]
         for y in range(out.shape[1]):
             for x in range(out.shape[2]):
-                out[i, y, x] = patch[layer, np.uintp(offsets[i, 0] + y), np.uintp(offsets[i, 1] + x)]
+                out[into, y, x] = patch[layer, np.uintp(offsets[i, 0] + y), np.uintp(offsets[i, 1] + x)]
 
 
 @kernel
@@ -149,7 +160,7 @@ class TrackPixels:
         out, layout = np.zeros((2, len(self.layout.corners), *self.geometry.shape), np.float32), self.layout
         for k, window in enumerate(layout.windows):
             for patch, stamps in zip((self.image[k], self.weight[k]), out, strict=True):
-                _cut(patch, np.flatnonzero(layout.patch == k), layout.corners - window, stamps)
+                _cut(patch, np.flatnonzero(layout.patch == k), np.arange(len(patch)), layout.corners - window, stamps)
         return out
 
     def stamps(self, mover: NDArray) -> Stamps:
@@ -181,20 +192,26 @@ class TrackPixels:
 
     def _without_static(self, mover: NDArray, cut: NDArray) -> None:
         model, layout, (data, lowered, raw, trust, starlight, inverse) = self.model, self.layout, cut
-        everything, sigma = np.arange(len(mover)), model.sigma.astype(np.float32)
         for k, window in enumerate(layout.windows[:, 0]):
-            members, offsets = np.flatnonzero(layout.patch == k), layout.corners - window
-            image, weight = self.image[k].copy(), self.weight[k].copy()
-            _cut(weight, members, offsets, raw)
-            _add_stamps(image, offsets, mover, -sigma)
-            sky = remove_static(model, everything, image, weight)
-            _add_stamps(image, offsets, mover, sigma)
-            _cut(image, members, offsets, data)
-            _cut(weight, members, offsets, lowered)
-            _cut(sky.starlight[None], members, offsets, starlight)
-            _cut(sky.inverse_precision[None], members, offsets, inverse)
-            if trust[members].min() < _TRUSTED:  # The mover's own trough in the template may have lowered it.
-                _cut(filter_window(model, everything, image, weight, sky).trust[None], members, offsets, trust)
+            (top, left), (height, width) = window, self.geometry.patch_shape
+            # Where the pointing moves on, few exposures have this sky.
+            near = Box(top, top + height, left, left + width).meets(model.stack.footprints) | (layout.patch == k)
+            near, sigma = np.flatnonzero(near), model.sigma[near].astype(np.float32)
+            members, offsets = np.flatnonzero(layout.patch[near] == k), layout.corners[near] - window
+            image, weight, own = self.image[k][near], self.weight[k][near], mover[near]
+            _cut(weight, members, near, offsets, raw)
+            _add_stamps(image, offsets, own, -sigma)
+            sky = remove_static(model, near, image, weight)
+            _add_stamps(image, offsets, own, sigma)
+            for patch, stamps in (
+                (image, data),
+                (weight, lowered),
+                (sky.starlight[None], starlight),
+                (sky.inverse_precision[None], inverse),
+            ):
+                _cut(patch, members, near, offsets, stamps)
+            if trust[near[members]].min() < _TRUSTED:  # The mover's own trough in the template may have lowered it.
+                _cut(filter_window(model, near, image, weight, sky).trust[None], members, near, offsets, trust)
 
 
 def read_tracks(
@@ -202,7 +219,7 @@ def read_tracks(
 ) -> Iterator[TrackPixels]:
     """Each track's pixels, out to `least_fwhm` or more. As many as `voxels` allows share each opening of a file."""
     stack = model.stack
-    geometries = [_geometry(stack, float(np.hypot(*state[2:])), least_fwhm) for state in states]
+    geometries = [_geometry(stack, state, least_fwhm) for state in states]
     layouts = [_lay_out(stack, *pair) for pair in zip(geometries, states, strict=True)]
     start, buffers, first = 0, Buffers(), np.zeros(len(stack), int)
     while start < len(states):

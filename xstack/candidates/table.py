@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from xstack.candidates.vet import names
 from xstack.cube.astrometry import Sky
 from xstack.cube.stack import Stack
+from xstack.motion.paths import basis
 from xstack.paths import Location, remove, write_whole
 
-RESULT, RESULT_FORMAT = "candidates.ecsv", 2
+RESULT, PARQUET, RESULT_FORMAT = "candidates.ecsv", "candidates.parquet", 2
 _SPEED, _RATE = u.pix / u.hour, u.arcsec / u.hour
 COLUMNS = {
     "id": (None, "rank in this run, from 1"),
@@ -58,13 +59,22 @@ UNKNOWN: dict[str, Any] = {
     ),
     **{"level": 0, "extrapolated": False, "motion_class": ""},
 }
-_SHOWN = {".6f": "mjd_utc ra dec", ".1f": "snr", ".5g": "flux", ".2f": "x y vx vy rate_ra rate_dec mag"}
+_SHOWN = {
+    ".6f": "mjd_utc ra dec predicted_mjd_utc predicted_ra predicted_dec epoch_mjd_tdb",
+    ".1f": "snr",
+    ".5g": "flux",
+    ".2f": "x y vx vy rate_ra rate_dec mag",
+}
 _FORMATS = {name: spec for spec, names in _SHOWN.items() for name in names.split()}
 
 
 def track_columns(tracks: NDArray, stack: Stack, wcs: str, zero_point: float | None) -> dict[str, NDArray]:
     """The columns that follow from the `state` and `flux` of tracks."""
-    xy, velocity = tracks["state"][:, :2] + stack.origin, tracks["state"][:, 2:]
+    epoch, xy, velocity = stack.epoch_mjd_utc, tracks["state"][:, :2], tracks["state"][:, 2:4]
+    if tracks["state"].shape[1] > 4:  # The observer's place, on which an orbit's depends, is known only at exposures.
+        middle = np.abs(stack.hours).argmin()
+        epoch, xy = stack.mjd_utc[middle], tracks["state"] @ basis(stack)[middle].T
+    xy = xy + stack.origin
     on_sky = np.full((4, len(tracks)), np.nan)
     if wcs and len(tracks):
         sky = Sky(wcs)
@@ -72,7 +82,7 @@ def track_columns(tracks: NDArray, stack: Stack, wcs: str, zero_point: float | N
         on_sky[:] = where.ra.deg, where.dec.deg, *np.einsum("nab,nb->an", sky.jacobian(xy), velocity)
     flux = np.where(tracks["flux"] > 0, tracks["flux"], np.nan)
     return {
-        "mjd_utc": np.full(len(tracks), stack.epoch_mjd_utc),
+        "mjd_utc": np.full(len(tracks), epoch),
         **dict(zip(("x", "y", "vx", "vy"), (*xy.T, *velocity.T), strict=True)),
         **dict(zip(("ra", "dec", "rate_ra", "rate_dec"), on_sky, strict=True)),
         "flux": tracks["flux"],
@@ -92,20 +102,23 @@ def make_table(tracks: NDArray, stack: Stack, wcs: str, zero_point: float | None
         **dict(zip(("x_err", "y_err", "vx_err", "vy_err"), tracks["error"].T, strict=True)),
         **{name: evidence.get(name, np.full(len(tracks), blank)) for name, blank in UNKNOWN.items()},
     }
-    return for_display(described(values, COLUMNS))
+    return described(values, COLUMNS, Candidates)
 
 
-def for_display(table: QTable) -> QTable:
-    """Print and show a table of candidates with the digits that mean something. Its files keep them all."""
-    for name, column in table.columns.items():
-        if column.dtype.kind == "f":
-            column.info.format = _FORMATS.get(name, ".2g")
-    return table
+class Candidates(QTable):
+    """A notebook shows it with the digits that mean something."""
+
+    def _repr_html_(self) -> str:
+        shown = QTable(self, copy=True)
+        for name, column in shown.columns.items():
+            if column.dtype.kind == "f":
+                column.info.format = column.info.format or _FORMATS.get(name, ".3g")
+        return str(shown._repr_html_())
 
 
-def described(values: dict[str, Any], columns: dict[str, Any]) -> QTable:
+def described(values: dict[str, Any], columns: dict[str, Any], kind: type[QTable] = QTable) -> QTable:
     """A table with the order, units and meanings that `columns` declares."""
-    return QTable(
+    return kind(
         {name: values[name] for name in columns},
         units={name: unit for name, (unit, _) in columns.items() if unit is not None},
         descriptions={name: meaning for name, (_, meaning) in columns.items()},
@@ -127,7 +140,7 @@ def write_table(table: QTable, folder: Location, drafts: Location, beside: Calla
     """
     write_whole(drafts / RESULT, as_ecsv(table))
     with tempfile.TemporaryDirectory() as local:  # astropy writes Parquet only to a path.
-        table.write(parquet := Path(local, "candidates.parquet"))
+        table.write(parquet := Path(local, PARQUET))
         write_whole(drafts / parquet.name, parquet.read_bytes())
     remove(folder / RESULT)
     beside()

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from xstack.candidates.peel import positions
 from xstack.candidates.stamps import Stamps
 from xstack.cube.astrometry import polynomial_terms
 from xstack.cube.stack import Stack
+from xstack.motion.paths import positions, speed
 from xstack.simd import kernel
 
 
@@ -28,7 +28,7 @@ class Flag(IntFlag):
 
 MEANINGS = {
     Flag.FEW_EXPOSURES: "a few exposures hold the signal, or too few cover the track",
-    Flag.HALVES_DISAGREE: "one half of the night, or all but one third of it, lacks the signal",
+    Flag.HALVES_DISAGREE: "a half or two thirds of the night lack the signal, or one visit shows another motion",
     Flag.STAR_RESIDUAL: "the signal stays at one place on the sky, or is found only on stars",
     Flag.DETECTOR_FIXED: "the signal stays at one place on the detector, as a hot pixel or dust does",
     Flag.EDGE: "the signal is found only at the edge of the data",
@@ -42,6 +42,7 @@ _PROOF = 50.0  # This much S/N away from one place on the detector shows that th
 # and 0.67 outside any third.
 _HALF_RATIO, _REST_RATIO = 0.4, 0.5
 _ALONE, _CONFIRMED = 2 / 3, 4.0  # If one exposure has this much of the information, the others need this S/N.
+_ASTRAY = 4.5  # sigmas, of the velocity within one visit
 _PSF_WING, _ARM_NOISE = 0.06, 0.52  # of the mean of four parallel tracks
 _ARM_SIGNIFICANCE = np.array([_SIGNIFICANCE, 4.5])  # There are more ways to bend than to go straight.
 _FLARE_CHANCE = 0.03  # that a steady source has an exposure that looks oddly bright; less among many
@@ -168,7 +169,7 @@ def vet_place(stack: Stack, state: NDArray, curve: NDArray, stamps: Stamps, exce
     (a, b), flags = curve, Flag(0)
     if not a.sum() > 0:
         return flags
-    xy, radius = positions(state, stack.hours), 0.4 * stack.fwhm + 0.3
+    xy, radius = positions(state, stack), 0.4 * stack.fwhm + 0.3
     on_detector = np.einsum("it,ita->ia", polynomial_terms(xy, stack.detector_boxes, 3), stack.to_detector)
     # A faint track needs some clean sky. If much of it is on stars, their variance is taken to be double.
     least_clean, on_stars = 0.25 * (excess < 2), b[stamps.starry].sum() / b.sum()
@@ -183,6 +184,23 @@ def vet_place(stack: Stack, state: NDArray, curve: NDArray, stamps: Stamps, exce
     if _needs(a, b, stamps.clipped, least_clean):
         flags |= Flag.EDGE
     return flags
+
+
+def vet_visits(stack: Stack, state: NDArray, products: NDArray) -> Flag:
+    """Whether the source moves within each visit as it does between them. Two others, one in each, would not."""
+    if stack.visits[-1] == 0:
+        return Flag(0)
+    weight, flux = (products[:, 1, 1] + products[:, 2, 2]) / 2, products[:, 0, 3].sum() / products[:, 0, 0].sum()
+    starts = np.flatnonzero(np.diff(stack.visits, prepend=-1))
+    hours = (
+        stack.hours
+        - (np.add.reduceat(weight * stack.hours, starts) / (np.add.reduceat(weight, starts) + 1e-30))[stack.visits]
+    )
+    pull = np.hypot(*np.add.reduceat((products[:, 1:, 3] - flux * products[:, 1:, 0]) * hours[:, None], starts).T)
+    lever = np.add.reduceat(weight * hours**2, starts) + 1e-30
+    astray, length = pull / lever / flux, np.maximum.reduceat(hours, starts) - np.minimum.reduceat(hours, starts)
+    wrong = (pull > _ASTRAY * np.sqrt(lever)) & (astray > 0.4 * speed(state)) & (astray * length > 0.25 * stack.fwhm)
+    return Flag.HALVES_DISAGREE if wrong.any() else Flag(0)
 
 
 def vet_shape(snr: float, arms: NDArray, threshold: float) -> Flag:

@@ -85,9 +85,13 @@ def build_parser() -> argparse.ArgumentParser:
     info.add_argument("--json", action="store_true", help="print JSON")
     search.add_argument("--plan", action="store_true", help="print the threshold, depth and cost, and stop")
     for motion in (command.add_argument_group("motion") for command in (search, completeness)):
-        motion.add_argument("--rate", type=span, metavar="LO:HI", required=True, help="slowest and fastest speed")
-        motion.add_argument("--rate-unit", choices=("arcsec/h", "pix/h"), default="arcsec/h", help="default arcsec/h")
-        motion.add_argument("--angle", type=span, metavar="LO:HI", help="degrees from north through east (default all)")
+        add = motion.add_argument
+        add("--rate", type=span, metavar="LO:HI", help="straight lines, from the slowest to the fastest speed")
+        add("--rate-unit", choices=("arcsec/h", "pix/h"), help="default arcsec/h")
+        add("--angle", type=span, metavar="LO:HI", help="degrees from north through east (default all)")
+        add("--distance", type=span, metavar="LO:HI", help="or bound orbits, at these au from the Sun")
+        add("--inclination", type=span, metavar="LO:HI", help="degrees to the ecliptic (default all)")
+        add("--nearest", type=float, metavar="AU", help="least distance from the observer (default 0.25)")
     _add_settings(demo, Resources)
     _add_settings(ingest, Reading, Resources)
     _add_settings(info, Reading, Resources)
@@ -97,10 +101,10 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _motion(options: dict[str, Any]) -> "xstack.Linear":
-    import astropy.units as u
+def _motion(options: dict[str, Any]) -> "xstack.Linear | xstack.Orbits":
+    from xstack.motion.choice import take_motion
 
-    return xstack.Linear(options.pop("rate") * u.Unit(options.pop("rate_unit")), options.pop("angle", None))
+    return take_motion(options)
 
 
 def _search(options: dict[str, Any]) -> str:

@@ -14,8 +14,9 @@ from xstack.cube.schema import validate
 from xstack.cube.store import windows_of
 from xstack.errors import InputError
 
+_GAP = 8
 _EACH: tuple[str, ...] = ("layers", "mjd_utc", "exposure_h", "noise", "flux_scale", "psf", "band")
-_EACH += ("footprints", "detector_boxes", "to_detector")
+_EACH += ("footprints", "detector_boxes", "to_detector", "observer", "bends")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Stack:
     footprints: NDArray
     detector_boxes: NDArray  # the footprints before any cropping, in which `to_detector` is scaled
     to_detector: NDArray
+    observer: NDArray  # geocentric km and km/s; no columns unless a search needs them
+    bends: NDArray  # See `motion.paths`.
     differenced: bool
     least_exposures: int  # Fewer do not make a track.
 
@@ -47,6 +50,11 @@ class Stack:
     def bounds(self) -> Box:
         low, high = self.footprints.min(axis=0).tolist(), self.footprints.max(axis=0).tolist()
         return Box(low[0], high[1], low[2], high[3])
+
+    @property
+    def middle(self) -> NDArray:
+        """(x, y) of the middle of the data."""
+        return np.reshape(self.bounds, (2, 2)).mean(axis=1)[::-1] - 0.5
 
     @cached_property
     def exposure_of_layer(self) -> NDArray:
@@ -69,6 +77,12 @@ class Stack:
     def epoch_mjd_utc(self) -> float:
         """The mean time, weighted by information, at which position and velocity are uncorrelated."""
         return round(float(self.mjd_utc[0] + self.share @ (self.mjd_utc - self.mjd_utc[0])), 6)
+
+    @cached_property
+    def visits(self) -> NDArray:
+        """For each exposure, the number of the run that it is in. Runs are parted by gaps far longer than is usual."""
+        steps = np.diff(self.mjd_utc, prepend=self.mjd_utc[0])
+        return np.cumsum(steps > _GAP * np.quantile(steps[steps > 0], 0.4) if steps.any() else steps > 0)
 
     @cached_property
     def hours(self) -> NDArray:
@@ -124,6 +138,8 @@ def stack_of(cube: xr.Dataset, *, differenced: bool = False) -> Stack:
         footprints=np.clip(boxes[layers], 0, np.repeat(shape, 2)),
         detector_boxes=boxes[layers],
         to_detector=small.to_detector.values,
+        observer=np.zeros((len(layers), 0)),
+        bends=np.zeros((len(layers), 2, 2, 0)),
         differenced=differenced or bool(cube.attrs.get("differenced")),
         least_exposures=int(np.clip(len(layers) // 2, min(len(layers), 3), 5)),
     )

@@ -11,8 +11,8 @@ from scipy.stats import qmc
 from xstack.cube.stack import Stack
 from xstack.likelihood.codes import LINEAR_SNR
 from xstack.motion.bank import COVERING_RADIUS, ROW_SPACING
-from xstack.motion.linear import Velocities
-from xstack.motion.metric import Metric, bin_times
+from xstack.motion.metric import Metric, bin_times, nights_of
+from xstack.motion.space import Space
 from xstack.settings import Detection
 
 FILTER_LOSS = 0.01
@@ -35,19 +35,20 @@ class Lattice:
     keep: float  # A followed track goes on to refinement above this,
     keep_unsound: float  # or above this if its light curve already fails the vetting.
     clip: float  # No one exposure adds more S/N than this.
-    mismatch: float
+    mismatch: float  # the mean share of S/N that the nearest template loses
     templates: float
     seconds_per_pixel: float
+    worst_mismatch: float = np.nan  # that which one track in 200 loses
 
     @property
     def stride(self) -> int:
         return self.unit * self.phases
 
 
-def _nearest_template(metric: Metric, stride: int, step: float) -> tuple[NDArray, NDArray]:
+def _nearest_template(metric: Metric, stride: int, step: float, misses: NDArray) -> tuple[NDArray, NDArray]:
     """For random peaks, the nearest template's correlation with the peak's height, and with its slopes."""
-    unit = qmc.Halton(4, scramble=False).random(257)[1:]
-    velocity = unit[:, 2:] * [1, ROW_SPACING]
+    unit = qmc.Halton(6, scramble=False).random(257)[1:]
+    velocity = unit[:, 2:4] * [1, ROW_SPACING]
     corners = np.array([[0, 0], [1, 0], [0.5, ROW_SPACING]])
     miss = velocity[:, None] - corners
     miss = miss[np.arange(len(miss)), (miss**2).sum(axis=2).argmin(axis=1)] * step
@@ -55,7 +56,10 @@ def _nearest_template(metric: Metric, stride: int, step: float) -> tuple[NDArray
     offset = ((unit[:, None, :2] - 0.5) * stride + miss[:, None] * hours[:, None]) / (np.sqrt(2) * metric.sigma)
     overlap = share * np.exp(-(offset**2).sum(axis=2) / 2)
     slopes = np.einsum("si,sia,ki->ska", overlap, offset, [np.ones_like(hours), hours / np.sqrt(share @ hours**2)])
-    return overlap.sum(axis=1), (slopes**2).sum(axis=(1, 2))
+    # The two further values often bend a path in much the same way, so they are taken to add up.
+    bend = (2 * unit[:, 4 : 4 + len(misses)] - 1) @ misses / (np.sqrt(2) * metric.sigma)
+    left = np.exp(-(bend**2) / 2)
+    return overlap.sum(axis=1) * left, (slopes**2).sum(axis=(1, 2)) * left**2 + (overlap.sum(axis=1) * left * bend) ** 2
 
 
 def _screen_thresholds(height: NDArray, slopes: NDArray, target: float, dismissal: float) -> NDArray:
@@ -78,31 +82,30 @@ def followed_snr(snr: float, sigma: float) -> float:
     return snr * (0.97 - min(0.15, 0.012 / sigma**4))
 
 
-def choose_lattice(
-    stack: Stack, metric: Metric, velocities: Velocities, threshold: float, detection: Detection
-) -> Lattice:
+def choose_lattice(stack: Stack, metric: Metric, space: Space, threshold: float, detection: Detection) -> Lattice:
     target, sigma = min(threshold, _HIGHEST_TARGET), metric.sigma
     unit, keep = max(1, int(sigma / 1.3)), followed_snr(target, sigma) - _FOLLOW_SCATTER
     cells = np.array([1, 2, 3, 4, 5, 6, 8, 10, 12, 15, 18, 22, 28])[:, None]
-    binnings = [bin_times(stack.hours, stack.share, int(n)) for n in np.unique(np.geomspace(2, 100, 18).astype(int))]
+    wanted = {*np.geomspace(2, 100, 18).astype(int), *(nights_of(stack.hours)[-1] + 1) * np.arange(1, 4)} - {1}
+    binnings = [bin_times(stack.hours, stack.share, int(n)) for n in sorted(wanted) if n <= 100]
     counts = np.array([len(starts) for starts, _, _ in binnings])
     within = np.array([max(stack.share @ stack.hours**2 - share @ hours**2, 0) for _, hours, share in binnings])
-    best = None
+    best, bent = None, space.bends.size > 0
     for phases, spacing in product((1, 2, 3), (0.4, 0.7, 1.0, 1.3, 1.6, 1.8, 2.0, 2.2, 2.5)):
         stride, step = unit * phases, spacing * sigma / metric.spread_h
-        height, slopes = _nearest_template(metric, stride, step)
+        height, slopes = _nearest_template(metric, stride, step, space.misses.max(axis=0))
         # Offsets are rounded twice, and every template of a cell crosses a segment as the cell's middle does.
         blur = unit**2 / 3 + step**2 * (cells**2 - 1) * (1 + ROW_SPACING**2) / 12 * within
         loss = np.log1p(blur / (4 * sigma**2)) + FILTER_LOSS
         level = np.interp(loss, _SHARING_LOSSES, _screen_thresholds(height, slopes, target, detection.dismissal))
-        templates = velocities.area(COVERING_RADIUS * step) / (ROW_SPACING * step**2)
-        n_cells = (np.sqrt(templates) / cells + 0.6 * (1 - 1 / cells)) ** 2
+        templates = sum(part.area(COVERING_RADIUS * step) for part in space.parts) / (ROW_SPACING * step**2)
+        n_cells = len(space.parts) * (np.sqrt(templates / len(space.parts)) / cells + 0.6 * (1 - 1 / cells)) ** 2
         border = 1 + (cells - 1) * step * metric.spread_h / stride / 50
         cost = n_cells * len(stack) / unit**2 * border * _SEGMENT_COST
         cost = cost + templates / stride**2 * (counts * _TRACK_COST + ndtr(-level) * len(stack) * _FOLLOW_COST)
-        mismatch = 1 - height.mean() * np.exp(-loss)
+        mismatch, worst = (1 - each * np.exp(-loss) for each in (height.mean(), np.quantile(height, 0.005)))
         # Where pixels are too coarse for the budget, the finest lattice is the nearest to it.
-        rank = np.maximum(mismatch - detection.mismatch, 0).round(2) * 1e30 + cost
+        rank = np.maximum((worst if bent else mismatch) - detection.mismatch_budget(bent), 0).round(2) * 1e30 + cost
         row, column = np.unravel_index(rank.argmin(), rank.shape)
         if best is None or rank[row, column] < best[0]:
             best = (
@@ -118,6 +121,7 @@ def choose_lattice(
                     keep_unsound=keep,
                     clip=float(np.clip(target * np.sqrt(stack.share.max()) + 2.5, 4, LINEAR_SNR)),
                     mismatch=float(mismatch[row, column]),
+                    worst_mismatch=float(worst[row, column]),
                     templates=templates,
                     seconds_per_pixel=float(cost[row, column]),
                 ),

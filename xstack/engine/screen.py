@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
-from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -35,28 +33,24 @@ class Templates:
     thresholds: NDArray
 
 
-def _split_paths(offsets: NDArray, segments: NDArray, share: NDArray, unit: int) -> tuple[NDArray, NDArray]:
-    """One cell's offset table as a path within the segments, and each template's shift of each segment."""
-    within = np.rint(offsets.mean(axis=0) / unit)
-    left = np.add.reduceat((offsets / unit - within) * share[:, None], segments[:-1], axis=1)
-    return within, np.rint(left / np.add.reduceat(share, segments[:-1])[:, None])
-
-
 def prepare_templates(
-    offsets: Callable[[slice], NDArray], cells: NDArray, thresholds: NDArray, share: NDArray, lattice: Lattice
+    states: NDArray, basis: NDArray, cells: NDArray, thresholds: NDArray, share: NDArray, lattice: Lattice
 ) -> Templates:
-    """`offsets` gives the table (template, exposure, (x, y)) of a range of templates, in pixels."""
-    cells, units = np.append(cells, len(thresholds)), (lattice.unit, 2 * lattice.stride)
-    tables = (offsets(slice(*ends)) for ends in pairwise(cells))
-    split = [[_split_paths(table, lattice.segments, share, unit) for unit in units] for table in tables]
-    signal, information = (
-        Paths(
-            np.array([cell[kind][0] for cell in split], np.int32),
-            np.concatenate([cell[kind][1] for cell in split]).astype(np.int32),
-        )
-        for kind in range(2)
-    )
-    return Templates(signal, information, cells, thresholds)
+    """Template m is at `basis[i] @ states[m]` in exposure i, in pixels. That table is never made whole.
+
+    Each cell takes its mean path within the segments, and each template shifts each segment by its mean miss.
+    """
+    cells, starts = np.append(cells, len(states)), lattice.segments[:-1]
+    counts, weights = np.diff(cells), share / np.repeat(np.add.reduceat(share, starts), np.diff(lattice.segments))
+    middles = np.tensordot(np.add.reduceat(states, cells[:-1]) / counts[:, None], basis, (1, 2))
+    means = np.tensordot(states, np.add.reduceat(basis * weights[:, None, None], starts), (1, 2))
+
+    def paths(unit: int) -> Paths:
+        within = np.rint(middles / unit)
+        shared = np.repeat(np.add.reduceat(within * weights[:, None], starts, axis=1), counts, axis=0)
+        return Paths(within.astype(np.int32), np.rint(means / unit - shared).astype(np.int32))
+
+    return Templates(paths(lattice.unit), paths(2 * lattice.stride), cells, thresholds)
 
 
 def screen(

@@ -13,20 +13,32 @@ from scipy.special import erfcx
 from scipy.stats import qmc
 
 from xstack.cube.stack import Stack
-from xstack.motion.linear import Velocities
 from xstack.motion.metric import Metric
+from xstack.motion.space import Space
 
 LEAST_SNR = 3.0  # The formula is for high levels.
-_SAMPLES = 4096
+_SAMPLES, _MOST_PARTS, _USUAL_LEVEL = 4096, 16, 7.5
 
 
-def metric_volume(stack: Stack, metric: Metric, velocities: Velocities) -> float:
-    """The volume of the tracks that could be accepted, those that enter or leave included."""
+def metric_volume(stack: Stack, metric: Metric, space: Space) -> float:
+    """The volume of the tracks that could be accepted, those that enter or leave included.
+
+    A further dimension of length L, in the metric, gives `1 + L u / sqrt(2 pi)` times as many peaks at a level u.
+    Parts that adjoin share a face, so for orbits this is somewhat high.
+    """
+    parts = np.unique(np.linspace(0, len(space.parts) - 1, _MOST_PARTS).round().astype(int))
+    more = (1 + np.sqrt(2) * space.misses[parts] / metric.sigma * _USUAL_LEVEL / np.sqrt(2 * np.pi)).prod(axis=1)
+    return float(np.mean(more * [_line_volume(stack, metric, space, part) for part in parts]) * len(space.parts))
+
+
+def _line_volume(stack: Stack, metric: Metric, space: Space, part: int) -> float:
     unit = qmc.Halton(5, scramble=False).random(_SAMPLES + 1)[1:]
-    velocity, area = velocities.sample(unit[:, :2], metric.margin)
+    velocity, area = space.parts[part].sample(unit[:, :2], metric.margin)
+    usual = space.states(part, stack.middle, np.median(velocity, axis=0)[None])[0]
+    footprints = stack.footprints - np.repeat(space.bends[:, 0] @ usual[4:], 2, axis=1)[:, ::-1]
     # Each track is drawn through a point of one exposure, so it is drawn once for each that it crosses.
     through = (unit[:, 2] * len(stack)).astype(int)
-    low, high = stack.footprints[:, [2, 0]], stack.footprints[:, [3, 1]]
+    low, high = footprints[:, [2, 0]], footprints[:, [3, 1]]
     size = (high - low)[through]
     start = low[through] + unit[:, 3:] * size - velocity * stack.hours[through, None]
     sums = np.zeros((4, _SAMPLES))

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 BUNDLE_FORMAT = 1
-BUNDLES = "bundles"  # a run's folder that holds them, and these three files
-MANIFEST, SCORES, EXPOSURES = "SHA256SUMS", "scores.ecsv", "exposures.ecsv"
+BUNDLES = "bundles"  # a run's folder that holds them, and these files
+MANIFEST, SCORES, EXPOSURES, SUMMARY = "SHA256SUMS", "scores.ecsv", "exposures.ecsv", "summary.json"
+ORBITS = "orbits.ecsv"
 
 
 @dataclass(frozen=True)

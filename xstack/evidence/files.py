@@ -1,5 +1,6 @@
 """Write a search's result: its bundles, the tables that go with them, their hashes, and the candidates."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,8 +9,9 @@ from typing import Any
 import numpy as np
 from astropy.table import QTable, Table
 
+from xstack.candidates.orbit_table import as_orbits
 from xstack.candidates.table import as_ecsv, described, write_table
-from xstack.evidence.bundle import BUNDLES, EXPOSURES, MANIFEST, SCORES, bundle_name, plain, sha256
+from xstack.evidence.bundle import BUNDLES, EXPOSURES, MANIFEST, ORBITS, SCORES, SUMMARY, bundle_name, plain, sha256
 from xstack.evidence.gather import Shared, gather
 from xstack.evidence.judge import Comparison
 from xstack.evidence.nulls import kind_of
@@ -27,7 +29,8 @@ SCORE_COLUMNS = {
     **{f"stratum_{k}": (None, "the conditions of that third") for k in range(GROUPS)},
 }
 SEARCH_KEYS = ("settings", "threshold", "versions", "inputs", "reference_file", "zero_point")  # in every bundle
-_OURS = re.compile("|".join([r"\d{6,}\.npz", *map(re.escape, (MANIFEST, SCORES, EXPOSURES))]))
+_SUMMARY_KEYS = (*SEARCH_KEYS, "nulls", "levels", "notes", "set_aside")
+_OURS = re.compile("|".join([r"\d{6,}\.npz", *map(re.escape, (MANIFEST, SCORES, EXPOSURES, SUMMARY, ORBITS))]))
 
 
 def _scores(comparison: Comparison, job: Job) -> QTable:
@@ -38,7 +41,7 @@ def _scores(comparison: Comparison, job: Job) -> QTable:
         "run": np.searchsorted(np.flatnonzero(comparison.worth), tracks["run"]),
         "kind": np.array([kind_of(run) for run in tracks["run"]], str),
         "snr": tracks["snr"],
-        **dict(zip(("x", "y", "vx", "vy"), (tracks["state"] + np.pad(stack.origin, (0, 2))).T, strict=True)),
+        **dict(zip(("x", "y", "vx", "vy"), (tracks["state"][:, :4] + np.pad(stack.origin, (0, 2))).T, strict=True)),
     }
     for k, score in enumerate(np.where(views["quality"] >= LEAST_SHARE, views["score"], np.nan).T):
         values[f"snr_{k}"], values[f"stratum_{k}"] = score, views["stratum"][:, k]
@@ -64,6 +67,9 @@ def rows_of(table: QTable) -> list[dict[str, Any]]:
 def _files(result: Result, job: Job) -> Iterator[tuple[str, bytes]]:
     if result.comparison is not None:
         yield SCORES, as_ecsv(_scores(result.comparison, job))
+    yield SUMMARY, json.dumps(plain({name: result.table.meta[name] for name in _SUMMARY_KEYS}), indent=1).encode()
+    if "distance" in result.table.colnames:
+        yield ORBITS, as_ecsv(as_orbits(result.table))
     yield EXPOSURES, as_ecsv(_exposures(job))
     views, attrs = views_of(result.tracks, job.stack), job.cube.attrs
     own = [
@@ -84,7 +90,7 @@ def _files(result: Result, job: Job) -> Iterator[tuple[str, bytes]]:
     bands = sorted({row["band"] for row in attrs.get("exposures", []) if row["usable"] and row.get("band")})
     about = {name: result.table.meta[name] for name in SEARCH_KEYS}
     about.update(wcs=job.wcs, site=attrs.get("site"), bands=bands, fwhm=job.stack.fwhm)
-    shared = Shared(result.model, plain(about), min(job.runner.sizes.memory_bytes / 20, 1e7))
+    shared = Shared(result.model, result.space, plain(about), min(job.runner.sizes.memory_bytes / 20, 1e7))
     for row, content in gather(shared, result.tracks, own, job.runner):
         yield bundle_name(row + 1), content
 

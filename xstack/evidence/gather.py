@@ -14,6 +14,8 @@ from xstack.evidence import stamps
 from xstack.evidence.bundle import BUNDLE_FORMAT, Bundle, plain
 from xstack.evidence.thirds import split
 from xstack.likelihood.window import NoiseModel
+from xstack.motion.paths import speed
+from xstack.motion.space import Freedom, Space
 from xstack.stages import batches
 from xstack.tasks import Runner
 from xstack.workspace import Arrays
@@ -24,6 +26,7 @@ _PER_TASK, _TASKS_AT_ONCE = 32, 16  # The client holds that many tasks' bundles 
 @dataclass(frozen=True)
 class Shared:
     model: NoiseModel
+    space: Space
     about: dict[str, Any]  # what every bundle says, with the `wcs` and the `zero_point`
     voxels: float
 
@@ -52,18 +55,23 @@ def _on_sky(found: list[dict[str, Any]], wcs: str, zero_point: float | None) -> 
             each.update(mag=zero_point - 2.5 * np.log10(each["flux"]), mag_err=2.5 / np.log(10) / each["snr"])
 
 
-def _measure(pixels: TrackPixels, track: Any) -> tuple[dict[str, NDArray], dict[str, Any]]:
-    fit = TrackFit(pixels, track["state"], max(track["flux"], 0) / pixels.model.flux_unit, free=2)
+def _measure(space: Space, pixels: TrackPixels, track: Any) -> tuple[dict[str, NDArray], dict[str, Any]]:
+    shift = Freedom.first(2, len(track["state"]))._replace(brightness=space.brightness(track["state"]))
+    fit = TrackFit(pixels, track["state"], max(track["flux"], 0) / pixels.model.flux_unit, shift)
     arrays, scale = stamps.pictures(pixels, track["used"], track["pairs"][1])
-    arrays.update(pairs=track["pairs"], used=track["used"], group=split(track["pairs"][1] * track["used"]))
+    arrays.update(
+        pairs=track["pairs"],
+        used=track["used"],
+        group=split(track["pairs"][1] * track["used"], pixels.model.stack.visits),
+    )
     score = dict(zip(track["terms"].dtype.names, track["terms"].tolist(), strict=True))
     return arrays, {"score": score, "stamp_scale": scale, "positions": stamps.positions(pixels, fit, track)}
 
 
 def _bundle_task(shared: Shared, task: _Task) -> Arrays:
-    stack, order = shared.model.stack, np.argsort(np.hypot(*task.tracks["state"][:, 2:].T), kind="stable")
+    stack, order = shared.model.stack, np.argsort(speed(task.tracks["state"]), kind="stable")
     pixels = read_tracks(shared.model, None, task.tracks["state"][order], shared.voxels, stamps.REACH_FWHM)
-    measured = [_measure(*pair) for pair in zip(pixels, task.tracks[order], strict=True)]
+    measured = [_measure(shared.space, *pair) for pair in zip(pixels, task.tracks[order], strict=True)]
     found = [each for _, about in measured for each in about["positions"]]
     _on_sky(found, shared.about["wcs"], shared.about["zero_point"])
     contents = [

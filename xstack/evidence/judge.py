@@ -13,7 +13,7 @@ from xstack.engine.plan import Cuts
 from xstack.evidence import ecad
 from xstack.evidence.nulls import CANNOT_SEE, REAL, kind_of
 from xstack.evidence.tail import Tail
-from xstack.evidence.thirds import GROUPS, LEAST_SHARE, views_of
+from xstack.evidence.thirds import GROUPS, LEAST_SHARE, shows_motion, views_of
 from xstack.settings import DEFAULT_FALSE_ALARM, DEFAULT_FDR, Detection
 
 _BLIND = 1 / 4  # A kind of null that finds under this share of another's tracks is left out.
@@ -115,7 +115,10 @@ class Comparison:
         ours, reference = (
             {name: each[rows].ravel() for name, each in views.items()} for rows in (tested, self.is_reference)
         )
-        ours.update(source=np.repeat(tested, GROUPS), group=np.tile(np.arange(GROUPS), len(tested)))
+        ours.update(
+            source=np.repeat(tested, GROUPS),
+            group=np.outer(shows_motion(self.tracks[tested], stack), np.arange(GROUPS)).ravel(),
+        )
         p = np.full((len(self.tracks), GROUPS), np.nan)
         p[tested] = ecad.view_p(ours, reference, least_quality=LEAST_SHARE).reshape(-1, GROUPS)
         return ecad.assess(ours, reference, fdr=self.detection.fdr or DEFAULT_FDR, least_quality=LEAST_SHARE), p

@@ -8,24 +8,34 @@ import numpy as np
 from astropy.table import QTable
 from numpy.typing import NDArray
 
+from xstack.candidates.orbit_table import orbit_columns
 from xstack.candidates.table import make_table
 from xstack.candidates.vet import Flag
 from xstack.cube.astrometry import Sky, grid_points
 from xstack.engine.plan import Cuts
+from xstack.engine.trials import LEAST_SNR
 from xstack.evidence.classes import classify
 from xstack.evidence.judge import Comparison
 from xstack.evidence.nulls import REAL, trace
-from xstack.evidence.thirds import GROUPS
+from xstack.evidence.thirds import GROUPS, shows_motion
 from xstack.jobs import Job, provenance
 from xstack.likelihood.window import NoiseModel
 from xstack.motion.metric import metric_of
+from xstack.motion.orbit_space import OrbitSpace
+from xstack.motion.space import Space
 from xstack.stages import measure_noise
 from xstack.workspace import Arrays
+
+_TWO_VISITS = (
+    "With two visits, a track that hardly moves within either may join two unrelated sources. No null search measures "
+    "how often, so such tracks stay under level 2, and their false_tracks leaves that out."
+)
 
 
 class Traced(NamedTuple):
     arrays: Arrays  # as from `nulls.trace`
     model: NoiseModel
+    space: Space
     cuts: Cuts
     summary: dict[str, Any]  # of the plan
 
@@ -36,29 +46,37 @@ class Result:
     tracks: NDArray  # one for each row
     view_p: NDArray  # (row, group)
     model: NoiseModel
+    space: Space
     comparison: Comparison | None
 
 
 def trace_whole(job: Job) -> Traced:
     plan, model = job.plan(), measure_noise(job.stack, job.runner)
-    return Traced(trace(job, model, plan), model, plan.cuts, plan.summary)
+    return Traced(
+        trace(job, model, plan), model.along(plan.design.space.bends), plan.design.space, plan.cuts, plan.summary
+    )
 
 
 def compared(arrays: Arrays, cuts: Cuts, job: Job) -> Comparison:
     return Comparison(arrays["tracks"], arrays["volumes"], arrays["removed"], cuts, job.asked.detection)
 
 
-def _notes(comparison: Comparison, assessed: QTable, shuffles: int) -> list[str]:
+def _notes(comparison: Comparison, assessed: QTable, job: Job) -> list[str]:
     resolution, notes = assessed.meta["resolution"], []
     accepted = comparison.tracks["snr"][assessed["source"]] >= comparison.threshold
     if resolution["unresolved"] and (accepted & (assessed["level"] < 2)).any():
         have = max(assessed.meta["strata"].values())
-        wanted = max(int(np.ceil(1.2 * resolution["views_needed"] / have * comparison.pooled.sum())), shuffles + 1)
-        notes.append(
-            f"{resolution['unresolved']} tracks beat every null track in two thirds of the exposures, but the nulls "
-            f"are too few to support level 2 at --fdr {assessed.meta['fdr']:g}. About --nulls {wanted} would be enough."
+        wanted = max(
+            int(np.ceil(1.2 * resolution["views_needed"] / have * comparison.pooled.sum())),
+            job.asked.detection.shuffles + 1,
         )
-    elif accepted.any() and (assessed["level"] < 2).all():
+        notes.append(
+            f"The nulls are too few to support level 2 at --fdr {assessed.meta['fdr']:g}, even for tracks that beat "
+            f"them all in two thirds of the exposures ({resolution['unresolved']} here). Try --nulls {wanted}."
+        )
+    elif (accepted & ~(moving := shows_motion(comparison.tracks[assessed["source"]], job.stack))).any():
+        notes.append(_TWO_VISITS)
+    elif (accepted & moving).any() and (assessed["level"] < 2).all():
         notes += assessed.meta["notes"]
     if comparison.threshold > 1.15 * comparison.cuts.threshold:
         notes.append(
@@ -66,6 +84,16 @@ def _notes(comparison: Comparison, assessed: QTable, shuffles: int) -> list[str]
             f"the threshold rose from {comparison.cuts.threshold:.1f} to {comparison.threshold:.1f}."
         )
     return notes
+
+
+def _losses(summary: dict[str, Any], threshold: float) -> dict[str, Any]:
+    """What the search gives away, stage by stage."""
+    return {
+        "mismatch": summary.get("mismatch"),
+        "worst_mismatch": summary.get("worst_mismatch"),
+        "pruning": summary.get("dismissal"),
+        "threshold_mag": float(2.5 * np.log10(threshold / LEAST_SNR)),
+    }
 
 
 def _add_classes(table: QTable, job: Job) -> None:
@@ -79,7 +107,7 @@ def _add_classes(table: QTable, job: Job) -> None:
 
 def search_job(job: Job, find: Callable[[Job], Traced] = trace_whole) -> Result:
     with job.unchanged_cube():
-        arrays, model, cuts, summary = find(job)
+        arrays, model, space, cuts, summary = find(job)
     tracks, detection, columns = arrays["tracks"].copy(), job.asked.detection, {}
     listed = (tracks["run"] == REAL) & (np.maximum(tracks["snr"], tracks["raw_snr"]) >= cuts.threshold)
     meta: dict[str, Any] = {"threshold": cuts.threshold, "nulls": None, "levels": None, "notes": []}
@@ -93,13 +121,15 @@ def search_job(job: Job, find: Callable[[Job], Traced] = trace_whole) -> Result:
             columns[name][tested] = assessed[name]
         listed |= columns["level"] > 0
         meta.update(threshold=comparison.threshold, nulls=comparison.summary(), levels=dict(assessed.meta))
-        meta["notes"] = _notes(comparison, assessed, detection.shuffles) if len(tested) else []
+        meta["notes"] = _notes(comparison, assessed, job) if len(tested) else []
         low = (tracks["flags"] == 0) & (tracks["snr"] < comparison.threshold)
         spiked = (tracks["snr"] < cuts.threshold) & (columns["level"] == 0)  # Only its outliers have it listed.
         tracks["flags"][low] = np.where(spiked[low], Flag.FEW_EXPOSURES, Flag.BELOW_THRESHOLD)
     rows = np.flatnonzero(listed)[np.argsort(-tracks["snr"][listed], kind="stable")]
-    table = make_table(tracks[rows], job.stack, job.wcs, job.zero_point, {k: v[rows] for k, v in columns.items()})
+    table = make_table(tracks[rows], model.stack, job.wcs, job.zero_point, {k: v[rows] for k, v in columns.items()})
+    if isinstance(space, OrbitSpace):
+        table.update(orbit_columns(tracks[rows], model.stack, space, detection.predict))
     if job.wcs and len(table):
         _add_classes(table, job)
-    table.meta.update(provenance(job, summary), **meta)
-    return Result(table, tracks[rows], view_p[rows], model, comparison)
+    table.meta.update(provenance(job, summary), **meta, losses=_losses(summary, meta["threshold"]))
+    return Result(table, tracks[rows], view_p[rows], model, space, comparison)

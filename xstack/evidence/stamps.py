@@ -9,6 +9,7 @@ from xstack.candidates.fit import TrackFit
 from xstack.candidates.stamps import TrackPixels
 from xstack.cube.schema import WEIGHT_STEPS
 from xstack.evidence.thirds import GROUPS, split
+from xstack.motion.paths import positions as path_of
 
 REACH_FWHM = 4.0
 _MOST_SIDE, _SLICES = 41, 8  # pixels of a picture; pictures in each group
@@ -43,7 +44,9 @@ def pictures(pixels: TrackPixels, used: NDArray, information: NDArray) -> tuple[
         signal, held = (np.add.reduceat(each, starts) for each in (response * weight * data, response**2 * weight))
         return _as_picture(signal, held, scale)
 
-    fine, rows = split(information * used, GROUPS * _SLICES), np.flatnonzero(used)
+    group, rows = split(information * used, model.stack.visits), np.flatnonzero(used)
+    within = split(information * used * (group == np.arange(GROUPS)[:, None]), np.zeros(len(used)), _SLICES)
+    fine = group * _SLICES + np.choose(group, within)
     starts = rows[np.flatnonzero(np.diff(fine[rows], prepend=-1))] if len(rows) else np.zeros(1, int)
     cut = pixels.stamps(np.zeros((len(used), *pixels.geometry.shape), np.float32))
     stamps, weights = stacks(cut.data, cut.weight, starts)
@@ -69,10 +72,15 @@ def _position(pixels: TrackPixels, fit: TrackFit, track: Any, members: NDArray) 
     information = best.information[:3, :3] * min(own / max(whole, 1e-30), 1)
     if (snr := best.flux * np.sqrt(information[0, 0])) < _LEAST_SNR or np.linalg.eigvalsh(information)[0] <= 0:
         return None
-    hour = np.average(stack.hours, weights=(best.products[:, 1, 1] + best.products[:, 2, 2]) * members)
+    # Its observer was in one place only at the time of an exposure, so a position that bends is given for one.
+    weights = (best.products[:, 1, 1] + best.products[:, 2, 2]) * members
+    if stack.bends.size:
+        nearest = np.where(members, np.abs(stack.hours - np.average(stack.hours, weights=weights)), np.inf).argmin()
+        weights = np.arange(len(stack)) == nearest
     return {
-        "mjd_utc": stack.epoch_mjd_utc + hour / 24,
-        "xy": best.state[:2] + best.state[2:] * hour + stack.origin,
+        "mjd_utc": stack.epoch_mjd_utc + np.average(stack.hours, weights=weights) / 24,
+        "xy": np.average(path_of(best.state, stack), axis=0, weights=weights) + stack.origin,
+        "observer_km": stack.observer[nearest, :3] if stack.bends.size else None,
         # A weak peak is less round than its curvature says.
         "covariance": np.linalg.inv(information)[1:, 1:] / best.flux**2 * snr**2 / (snr**2 - 6),
         "snr": snr,
@@ -87,7 +95,7 @@ def _position(pixels: TrackPixels, fit: TrackFit, track: Any, members: NDArray) 
 def positions(pixels: TrackPixels, fit: TrackFit, track: Any) -> list[dict[str, Any]]:
     """One for each third of a track, or if any is too faint for each half, or else one for the whole."""
     for parts in range(GROUPS, 0, -1):
-        part = split(track["pairs"][1] * track["used"], parts)
+        part = split(track["pairs"][1] * track["used"], pixels.model.stack.visits, parts)
         found = [_position(pixels, fit, track, track["used"] & (part == k)) for k in range(parts)]
         if len(good := [each for each in found if each]) == parts:
             return good

@@ -22,8 +22,11 @@ class Run:
 
     @cached_property
     def fields(self) -> dict[str, "Run"]:
-        """Those of a recipe's fields that have rows in its table. Empty for one search."""
-        names = set(self.candidates["field"]) if "field" in self.candidates.colnames else ()
+        """Those of a recipe's fields that did not fail. Empty for one search."""
+        names = set(self.candidates["field"]) if "field" in self.candidates.colnames else set()
+        names |= {
+            name for name, status in self.candidates.meta.get("fields", {}).items() if status["state"] != "failed"
+        }
         return {str(name): open_run(self.folder / "fields" / name) for name in sorted(names)}
 
     @cached_property

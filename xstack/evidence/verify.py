@@ -1,15 +1,18 @@
 """Check a run's evidence against its hashes, and its table against its evidence."""
 
+import io
+import json
 from collections.abc import Iterator
 
 import numpy as np
+from pyarrow import parquet
 
-from xstack.candidates.table import RESULT
+from xstack.candidates.table import PARQUET, RESULT
 from xstack.errors import InputError
-from xstack.evidence.bundle import BUNDLES, EXPOSURES, SCORES, Bundle, bundle_name, plain
-from xstack.evidence.files import SEARCH_KEYS, rows_of
+from xstack.evidence.bundle import BUNDLES, EXPOSURES, ORBITS, SCORES, SUMMARY, Bundle, bundle_name, plain
+from xstack.evidence.files import rows_of
 from xstack.evidence.stored import Run, open_run
-from xstack.paths import Name
+from xstack.paths import Name, is_file
 
 _MOST_NAMED = 10
 _TOLERANCE = 1e-4  # The pairs were summed in single precision.
@@ -19,20 +22,41 @@ def _row_faults(run: Run, index: int, row: dict, bundle: Bundle) -> Iterator[str
     source, name = run.source(index)
     path, recorded = source.folder / BUNDLES / name, bundle.about["candidate"]
     changed = [key for key in recorded if key != "id" and row.get(key, "missing") != recorded[key]]
-    changed += [key for key in SEARCH_KEYS if plain(source.candidates.meta.get(key)) != bundle.about[key]]
     if changed:
         yield f"Candidate {row['id']} in {run.folder / RESULT} differs from {path} in {', '.join(changed)}."
     if not np.isclose(bundle.snr, recorded["snr"], _TOLERANCE, _TOLERANCE):
         yield f"{path} gives S/N {bundle.snr:.4f}, and not the {recorded['snr']:.4f} that it states."
 
 
+def _search_faults(search: Run) -> Iterator[str]:
+    """In what a search's bundles share."""
+    try:
+        *_, summary = map(search.read, (SCORES, EXPOSURES, ORBITS, SUMMARY))
+    except InputError as error:
+        yield str(error)
+        return
+    recorded, meta = json.loads(summary or "{}"), plain(search.candidates.meta)
+    if changed := [key for key in recorded if meta.get(key) != recorded[key]] if summary else ["evidence"]:
+        yield f"The metadata of {search.folder / RESULT} have changed in {', '.join(changed)}."
+    listed = {SCORES, EXPOSURES, ORBITS, SUMMARY, *map(bundle_name, search.candidates["id"])}
+    yield from (f"{search.folder / RESULT} has lost the row of {name}." for name in search.hashes if name not in listed)
+
+
+def _table_faults(run: Run) -> Iterator[str]:
+    for name, status in run.candidates.meta.get("fields", {}).items():
+        if (run.candidates["field"] == name).sum() != status["accepted"] + status["flagged"] - status["duplicates"]:
+            yield f"{run.folder / RESULT} has lost or gained a row of the field {name}."
+    if is_file(path := run.folder / PARQUET):
+        try:
+            same = plain(parquet.read_table(io.BytesIO(path.read_bytes())).to_pylist()) == rows_of(run.candidates)
+        except (OSError, ValueError):
+            same = False
+        yield from () if same else [f"{path} differs from {RESULT}."]
+
+
 def _faults(run: Run) -> Iterator[str]:
-    for search in run.fields.values() or [run]:
-        for name in (SCORES, EXPOSURES):
-            try:
-                search.read(name)
-            except InputError as error:
-                yield str(error)
+    for search in run.fields.values() if "fields" in run.candidates.meta else [run]:
+        yield from _search_faults(search)
     for index, row in enumerate(rows_of(run.candidates)):
         try:
             bundle = run.bundle(index)
@@ -40,9 +64,7 @@ def _faults(run: Run) -> Iterator[str]:
             yield str(error)
         else:
             yield from _row_faults(run, index, row, bundle) if bundle else [f"Candidate {row['id']} has no bundle."]
-    if not run.fields:
-        listed = {SCORES, EXPOSURES, *map(bundle_name, run.candidates["id"])}
-        yield from (f"{RESULT} has lost the row of {BUNDLES}/{name}." for name in run.hashes if name not in listed)
+    yield from _table_faults(run)
 
 
 def verify(run: Name) -> dict[str, str]:

@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xstack.candidates.follow import Night, erase
-from xstack.candidates.peel import positions
 from xstack.cube.chunks import Windows
 from xstack.engine.cutouts import Cutouts
 from xstack.likelihood.codes import KNEE
 from xstack.likelihood.filters import Filters
 from xstack.likelihood.packed import Images
 from xstack.likelihood.window import NoiseModel
+from xstack.motion.paths import positions, velocities
 from xstack.simd import kernel
 
 
@@ -40,16 +40,18 @@ class _Masked(Windows):
     def _copy(self, out: NDArray, layers: NDArray, corners: NDArray) -> None:
         self.weight.read_into(out, layers, corners)
         if len(exposures := self.exposure_of_layer[layers]):
-            night = self.night._replace(hours=self.night.hours[exposures], exposure_h=self.night.exposure_h[exposures])
+            night = self.night._replace(
+                **{name: getattr(self.night, name)[exposures] for name in ("hours", "exposure_h", "bends")}
+            )
             _erase_all(out, corners, night, *self.movers)
 
 
 def without(model: NoiseModel, night: Night, movers: NDArray) -> NoiseModel:
     """With each mover masked where it is in each exposure, so that it leaves no mark on the static sky either."""
     stack, states, radii = model.stack, movers["state"].copy(), movers["radius"].copy()
-    reach = radii + np.hypot(*states[:, 2:].T) * stack.exposure_h.max() / 2 + 1
-    ends = np.sort(positions(states, stack.hours[[0, -1]])[..., ::-1].mT, axis=2)
-    boxes = (ends + reach[:, None, None] * [-1, 1]).reshape(-1, 4)
+    reach = radii + np.hypot(*velocities(states, night).T).max(axis=0) * stack.exposure_h.max() / 2 + 1
+    paths = positions(states, night)[..., ::-1]
+    boxes = (np.stack([paths.min(axis=1), paths.max(axis=1)], axis=2) + reach[:, None, None] * [-1, 1]).reshape(-1, 4)
     weight = _Masked(stack.weight, stack.weight.dtype, stack.exposure_of_layer, night, (states, radii, boxes))
     return replace(model, stack=replace(stack, weight=weight))
 
@@ -71,7 +73,8 @@ def retimed(images: Images, mjd_utc: NDArray) -> tuple[Images, NDArray]:
     """
     model, order = images.model, np.argsort(mjd_utc, kind="stable")
     filters = Filters(model.filters.taps[order], model.filters.terms[order])
-    stack = replace(model.stack, mjd_utc=mjd_utc).take(order)
+    observer = model.stack.observer[np.searchsorted(model.stack.mjd_utc, mjd_utc - 1e-9)]  # It goes with the time.
+    stack = replace(model.stack, mjd_utc=mjd_utc, observer=observer).take(order)
     model = replace(model, stack=stack, sigma=model.sigma[order], filters=filters)
     return Images(model, _Reordered(images.pixels, images.pixels.dtype, order), images.trust), order
 

@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
 from xstack.candidates.follow import climb, track_dtype
-from xstack.candidates.peel import COVERED, crossing_dtype, positions
+from xstack.candidates.peel import COVERED, crossing_dtype
 from xstack.candidates.surroundings import cutouts_along
 from xstack.candidates.vet import Flag, names
 from xstack.cube.stack import Stack
 from xstack.injection.field import on_detector
 from xstack.injection.proposal import snr_per_count
 from xstack.likelihood.codes import FULL_ROOT
+from xstack.motion.paths import positions
 from xstack.stages import Context, Found, batches, refine_tracks
 from xstack.tasks import Runner
 from xstack.workspace import Arrays
@@ -45,7 +46,7 @@ def match(stack: Stack, states: NDArray, seen: NDArray, tracks: NDArray) -> NDAr
     best = np.full(len(states), -1)
     if len(tracks) == 0:
         return best
-    ends = stack.hours[np.column_stack([seen.argmax(axis=1), -1 - seen[:, ::-1].argmax(axis=1)])]
+    ends = stack.hours[last := np.column_stack([seen.argmax(axis=1), -1 - seen[:, ::-1].argmax(axis=1)])]
     limit = MATCH_FWHM * stack.fwhm + np.hypot(*states[:, 2:].T) * np.median(stack.exposure_h) / 2
     for hour in np.unique(ends[:, 0]):
         group = np.flatnonzero((ends[:, 0] == hour) & seen.any(axis=1))
@@ -54,7 +55,9 @@ def match(stack: Stack, states: NDArray, seen: NDArray, tracks: NDArray) -> NDAr
             group, tree.query_ball_point(states[group, :2] + states[group, 2:] * hour, limit[group]), strict=True
         ):
             if near:
-                miss = np.linalg.norm(positions(tracks["state"][near] - states[k], ends[k]), axis=2).max(axis=1)
+                miss = np.linalg.norm(positions(tracks["state"][near] - states[k], stack)[:, last[k]], axis=2).max(
+                    axis=1
+                )
                 best[k] = near[miss.argmin()] if miss.min() < limit[k] else -1
     return best
 
@@ -62,7 +65,7 @@ def match(stack: Stack, states: NDArray, seen: NDArray, tracks: NDArray) -> NDAr
 def _probe(context: Context, task: _Probe) -> Arrays:
     """Look where each fake is known to be: the S/N that refinement gives there, and each exposure's weight."""
     night, stack = context.night, context.images.model.stack
-    tracks, weights = np.zeros(len(task.states), track_dtype(len(stack))), np.empty((len(task.states), len(stack)))
+    tracks, weights = np.zeros(len(task.states), track_dtype(stack)), np.empty((len(task.states), len(stack)))
     reach = 3 * night.sigma + np.abs(task.states[:, 2:]).max() * night.exposure_h.max() / 2
     for k, cutouts in enumerate(cutouts_along(context.images, task.states, reach)):
         middle = cutouts.values.reshape(len(stack), -1)[:, cutouts.values.size // len(stack) // 2]
@@ -72,7 +75,7 @@ def _probe(context: Context, task: _Probe) -> Arrays:
     if (close := np.isnan(task.known) & (snr > context.design.threshold - _DOUBT)).any():
         refined = refine_tracks(context, tracks[close], np.zeros(close.sum(), crossing_dtype(len(stack))))
         snr[close], tracks["state"][close] = refined["snr"], refined["state"]
-    moved = np.linalg.norm(positions(tracks["state"] - task.states, stack.hours), axis=2) @ stack.share
+    moved = np.linalg.norm(positions(tracks["state"] - task.states, stack), axis=2) @ stack.share
     snr[np.isnan(task.known) & (moved > MATCH_FWHM * stack.fwhm / 2)] = np.nan  # That was another source's light.
     return {
         "snr": snr,
@@ -90,7 +93,7 @@ def _overshadowed(stack: Stack, states: NDArray, snr: NDArray, followed: NDArray
     for k, state in enumerate(states):
         near = followed[tree.query_ball_point(state[:2], reach)]
         near = near[near["snr"] > 0.8 * snr[k]]
-        covered = np.linalg.norm(positions(near["state"] - state, stack.hours), axis=2) < near["radius"][:, None]
+        covered = np.linalg.norm(positions(near["state"] - state, stack), axis=2) < near["radius"][:, None]
         hidden[k] = stack.share @ covered.any(axis=0) > _NOTABLE_LOSS
     return hidden
 
@@ -122,7 +125,7 @@ def _why_unseen(found: Found, fakes: NDArray, seen: NDArray, runner: Runner) -> 
     merged[~faint] = _overshadowed(stack, states[~faint], np.minimum(snr, clipped)[~faint], found.followed)
     causes = {
         "off_field": seen.sum(axis=1) < stack.least_exposures,
-        "outside_bank": design.outside(stack, states),
+        "outside_bank": design.space.outside(fakes),
         "masked": (count < stack.least_exposures) | (faint & would_pass(weight, coverage)),
         "off_field ": faint & would_pass(np.minimum(weight, coverage), 1.0) & (coverage < 1 - _NOTABLE_LOSS),
         "threshold": faint,

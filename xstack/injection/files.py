@@ -1,6 +1,6 @@
 """The files of a completeness run."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -48,6 +48,16 @@ def survey_files(fakes: QTable, curves: QTable, field: Field, sector: Sector, ba
         **files,
         POINTINGS: ossos.pointing_text(where.ra.deg, where.dec.deg, fakes.meta["mjd_utc"], fill, list(files)),
     }
+
+
+def of_one_search(grid: dict[str, Any], candidates: dict[str, Any]) -> bool:
+    """Whether a grid's metadata and a table's have the same exposures, motion and threshold."""
+    motion = ("rate", "rate_unit", "angle", "distance", "inclination", "nearest")
+    ours, theirs = (
+        (sorted(meta.get("inputs", {}).values()), [meta.get("settings", {}).get(name) for name in motion])
+        for meta in (grid, candidates)
+    )
+    return ours == theirs and abs(grid.get("threshold", 0) - candidates.get("threshold", 0)) < 0.05
 
 
 def write_grid(grid: xr.Dataset, path: Location) -> None:

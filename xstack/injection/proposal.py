@@ -11,6 +11,7 @@ from xstack.errors import InputError
 from xstack.injection.field import Field
 from xstack.injection.spacing import spread
 from xstack.likelihood.window import NoiseModel
+from xstack.motion.linear import Velocities
 from xstack.settings import Injection
 
 STEP_MAG = 0.1  # Ranges that xstack chooses end on multiples of this, so that grids share their cells.
@@ -28,6 +29,12 @@ FAKE = np.dtype(
         ("pass", "i8"),
     ]
 )
+
+
+def ring_of(design: Design) -> Velocities:
+    if not isinstance(ring := design.space.parts[0], Velocities):
+        raise InputError("Completeness is measured only for straight lines.")
+    return ring
 
 
 def snr_per_count(model: NoiseModel) -> float:
@@ -74,7 +81,7 @@ def asked_brightness(asked: Injection, zero_point: float | None) -> Brightness |
 
 def around_the_limit(model: NoiseModel, design: Design, zero_point: float | None) -> Brightness:
     """From below the ideal limit to well above the one that trailing and the static sky leave to most tracks."""
-    velocity, _ = design.bank.velocities.sample(np.repeat(np.linspace(0.1, 0.9, 5)[:, None], 2, axis=1), 0)
+    velocity, _ = design.space.parts[0].sample(np.repeat(np.linspace(0.1, 0.9, 5)[:, None], 2, axis=1), 0)
     speed, limit = np.hypot(*velocity.T), design.threshold / snr_per_count(model)
     left = float((np.sqrt(design.metric.kept_at(speed)) * design.metric.untrailed_efficiency(speed)).min())
     return Brightness.covering(limit * 10 ** (-0.4 * _FAINTER), limit / left * 10 ** (0.4 * _BRIGHTER), zero_point)
@@ -90,7 +97,7 @@ class Proposal:
     design: Design
 
     def describe(self) -> dict[str, Any]:
-        asked, sector = self.asked, self.design.bank.velocities.sector
+        asked, sector = self.asked, ring_of(self.design).sector
         return {
             "distribution": "uniform in each, and in the logarithm of flux",
             self.brightness.axis: [self.brightness.low, self.brightness.high],
@@ -104,7 +111,7 @@ class Proposal:
 
     def draw(self, model: NoiseModel) -> NDArray:
         """The fakes, in order of their passes."""
-        asked, field, velocities = self.asked, self.field, self.design.bank.velocities
+        asked, field, velocities = self.asked, self.field, ring_of(self.design)
         with np.errstate(over="ignore"):
             faintest, brightest = np.sort(self.brightness.flux_at(np.arange(2))) * snr_per_count(model)
         if not (_SNR_RANGE[0] < brightest < _SNR_RANGE[1]):

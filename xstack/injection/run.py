@@ -23,15 +23,16 @@ from xstack.evidence.results import compared
 from xstack.injection import grid as grids
 from xstack.injection.curves import fit_curves
 from xstack.injection.field import Field
-from xstack.injection.files import RESULTS, Results, survey_files, write_results
+from xstack.injection.files import RESULTS, Results, of_one_search, survey_files, write_results
 from xstack.injection.passes import Trial, run_passes
 from xstack.injection.photons import variance_per_count
 from xstack.injection.planted import read_planted
-from xstack.injection.proposal import FAKE, Brightness, Proposal, around_the_limit, asked_brightness
+from xstack.injection.proposal import FAKE, Brightness, Proposal, around_the_limit, asked_brightness, ring_of
 from xstack.injection.table import make_table
 from xstack.jobs import Job, Search, Source, open_job, provenance
 from xstack.likelihood.window import NoiseModel
-from xstack.motion.linear import Linear, Sector
+from xstack.motion.choice import Motion
+from xstack.motion.linear import Sector
 from xstack.paths import Name, is_file, locate
 from xstack.settings import Detection, Injection, Reading, Resources, split_options
 from xstack.stages import measure_noise
@@ -51,7 +52,7 @@ class Measurement:
     injection: Injection
 
     @classmethod
-    def of(cls, source: Source, motion: Linear, options: dict[str, Any]) -> "Measurement":
+    def of(cls, source: Source, motion: Motion, options: dict[str, Any]) -> "Measurement":
         injection, *_ = split_options(options, Injection, Reading, Detection, Resources)
         if not (
             injection.planted is None or isinstance(injection.planted, Table) or is_file(locate(injection.planted))
@@ -119,10 +120,7 @@ def _cautions(table: QTable, job: Job) -> Iterator[str]:
     if table.meta["proposal"] is None and len(ratios) >= 5 and abs(np.log(ratio := np.median(ratios))) > 0.15:
         yield f"The planted fakes were found {ratio:.2f} times as bright as their table says. Check its zero point."
     with suppress(FileNotFoundError, ValueError):
-        beside = read_table(job.work.root.parent).meta
-        same = job.asked.motion.describe().items() <= beside.get("settings", {}).items()
-        same &= sorted(beside.get("inputs", {}).values()) == sorted(table.meta["inputs"].values())
-        if not (same and abs(beside.get("threshold", 0) - table.meta["threshold"]) < 0.01):
+        if not of_one_search(table.meta, read_table(job.work.root.parent).meta):
             yield "The candidates in this folder came from other exposures or settings, so this grid is not theirs."
 
 
@@ -156,7 +154,7 @@ def measure(job: Job, asked: Measurement) -> Results:
             notes += [_AFTER_SUBTRACTION] * stack.differenced
             notes += [] if variance.all() else [_NO_GAIN.format((variance == 0).sum())]
         fates = run_passes(job, replace(trial, variance_per_count=variance), fakes)
-    sector = plan.design.bank.velocities.sector
+    sector = ring_of(plan.design).sector
     table = make_table(fakes, fates, trial.model, sector, zero_point)
     axes, values = _axes(table, brightness, sector, field)
     table["counted"][:] = np.all([axis.holds(row) for axis, row in zip(axes, values, strict=True)], axis=0)
@@ -181,7 +179,7 @@ def measure(job: Job, asked: Measurement) -> Results:
 
 
 def completeness(
-    source: Source, motion: Linear, *, output: Name | None = None, overwrite: bool = False, **options: Any
+    source: Source, motion: Motion, *, output: Name | None = None, overwrite: bool = False, **options: Any
 ) -> xr.Dataset:
     """Add fakes to a view of the exposures, search as `search` does, and return the share recovered, as a grid.
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from xstack.likelihood.window import NoiseModel, Window
-from xstack.motion.metric import metric_of
+from xstack.motion.metric import metric_of, nights_of
 
 _LENGTHS = np.array([3.0, 6, 12, 24, 48])  # of the tracks, in FWHM
 _DIRECTIONS = np.exp(1j * (0.3 + np.arange(3) * np.pi / 3))
@@ -18,7 +18,10 @@ _SLACK = 0.15  # of the variance. Up to this is put down to movers and to the mo
 
 
 def speeds_of(model: NoiseModel) -> NDArray:
-    return _LENGTHS * model.stack.fwhm / np.ptp(model.stack.hours)
+    """Over a night, if exposures of one night differ in time."""
+    hours, visit = model.stack.hours, nights_of(model.stack.hours)
+    longest = (hours - hours[np.searchsorted(visit, visit)]).max()
+    return _LENGTHS * model.stack.fwhm / (longest or np.ptp(hours))
 
 
 def stack_variances(model: NoiseModel, window: Window, blank: NDArray) -> NDArray:

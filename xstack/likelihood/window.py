@@ -1,6 +1,6 @@
 """From the pixels of a window to its likelihood images. Every later stage goes through here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -60,6 +60,10 @@ class NoiseModel:
     def halo(self) -> int:
         """Nearer than this to a window's edge, results depend on the window."""
         return self.filters.radius + smoothing_radius(self.stack.fwhm) * (1 if self.stack.differenced else 2)
+
+    def along(self, bends: NDArray) -> "NoiseModel":
+        """For tracks that bend so."""
+        return self if bends is self.stack.bends else replace(self, stack=replace(self.stack, bends=bends))
 
     def exposures_near(self, box: Box) -> NDArray:
         return np.flatnonzero(box.grown(self.halo).meets(self.stack.footprints))

@@ -1,15 +1,12 @@
 """A hexagonal lattice of velocities, in cells that share partial sums and blocks that make tasks."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from xstack.cube.boxes import Box
-
-if TYPE_CHECKING:  # It would load astropy.
-    from xstack.motion.linear import Velocities
+from xstack.motion.space import Region
 
 ROW_SPACING = np.sqrt(3) / 2
 COVERING_RADIUS = 1 / np.sqrt(3)
@@ -19,7 +16,7 @@ COVERING_RADIUS = 1 / np.sqrt(3)
 class Bank:
     """Template (row, column) has velocity `step * (column + row % 2 / 2, row * ROW_SPACING)` px/h."""
 
-    velocities: "Velocities"
+    velocities: Region
     step: float
     cell: int  # rows and columns of templates in a cell
 
@@ -53,8 +50,3 @@ class Bank:
             else:
                 found.append(block)
         return sorted(found)
-
-
-def straight_offsets(velocity: NDArray, hours: NDArray) -> NDArray:
-    """Where each template is in each exposure: (template, exposure, (x, y)), relative to its start."""
-    return velocity[:, None] * hours[:, None]

@@ -10,21 +10,22 @@ from numpy.typing import NDArray
 from xstack.cube.astrometry import Sky, grid_points
 from xstack.cube.boxes import Box
 from xstack.errors import InputError
+from xstack.motion.space import Space
 
 _SKY_RATE, _PIXEL_RATE = u.arcsec / u.hour, u.pix / u.hour
 
 
-def _pair(name: str, values: Any, units: tuple[Any, ...], bare: Any) -> Any:
+def pair(name: str, values: Any, units: tuple[Any, ...], bare: Any) -> Any:
     try:
-        pair = u.Quantity(values, dtype=float)
+        both = u.Quantity(values, dtype=float)
     except (TypeError, ValueError) as error:
         raise InputError(f"The {name} must be two numbers with a unit, not {values!r}.") from error
-    if pair.unit == u.dimensionless_unscaled and bare is not None:
-        pair = pair * bare
-    unit = next((unit for unit in units if pair.unit.is_equivalent(unit)), None)
-    if unit is None or pair.shape != (2,) or not np.isfinite(pair).all():
+    if both.unit == u.dimensionless_unscaled and bare is not None:
+        both = both * bare
+    unit = next((unit for unit in units if both.unit.is_equivalent(unit)), None)
+    if unit is None or both.shape != (2,) or not np.isfinite(both).all():
         raise InputError(f"The {name} must be two finite numbers in units like {units[0]}, not {values}.")
-    return pair.to(unit)
+    return both.to(unit)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,9 +43,9 @@ class Linear:
     angle: Any = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "rate", _pair("rate", self.rate, (_SKY_RATE, _PIXEL_RATE), None))
+        object.__setattr__(self, "rate", pair("rate", self.rate, (_SKY_RATE, _PIXEL_RATE), None))
         if self.angle is not None:
-            object.__setattr__(self, "angle", _pair("angle", self.angle, (u.deg,), u.deg))
+            object.__setattr__(self, "angle", pair("angle", self.angle, (u.deg,), u.deg))
         low, high = self.rate.value
         if low > high:
             raise InputError(f"The rate range {low:g}:{high:g} is in the wrong order. Write {high:g}:{low:g}.")
@@ -144,3 +145,14 @@ class Velocities:
     def area(self, margin: float) -> float:
         """In (px/h)², at mid-field."""
         return float(self.sample(np.repeat(np.linspace(0, 1, 33)[:, None], 2, axis=1), margin)[1].mean())
+
+
+@dataclass(frozen=True)
+class LineSpace(Space):
+    sector: Sector
+    origin: NDArray
+    margin: float  # px/h
+
+    def outside(self, tracks: NDArray) -> NDArray:
+        states = tracks["state"]
+        return self.sector.distance(states[:, 2:], self.sector.matrices(states[:, :2] + self.origin)) > self.margin

@@ -9,8 +9,9 @@ import xarray as xr
 from astropy.table import QTable
 
 from xstack.candidates.table import from_ecsv
+from xstack.cube.store import stored_attrs
 from xstack.evidence.stored import EXPOSURES, SCORES, Run
-from xstack.injection.files import CURVES, FIGURE, GRID
+from xstack.injection.files import CURVES, FIGURE, GRID, of_one_search
 from xstack.injection.grid import collapse
 from xstack.paths import Location, is_file, reaching
 from xstack.present.rows import records, rounded
@@ -69,13 +70,21 @@ def _completeness(folder: Location) -> dict[str, Any]:
     return found
 
 
+def _other_search(run: Run) -> list[str]:
+    """A grid stays when its folder is searched again."""
+    grid = stored_attrs(run.folder / GRID)
+    if grid and not run.fields and not of_one_search(grid, run.candidates.meta):
+        return ["The completeness shown is for other exposures or settings, so it is not that of these candidates."]
+    return []
+
+
 def overview(run: Run) -> dict[str, Any]:
     meta, scores, exposures = run.candidates.meta, run.table(SCORES), run.table(EXPOSURES)
     return {
         **{name: meta.get(name) for name in _META},
         "name": run.folder.name,
         "folder": str(run.folder),
-        "notes": _notes(run),
+        "notes": [*_notes(run), *_other_search(run)],
         "inputs": len(meta.get("inputs", ())),
         "spans_h": {name: field.candidates.meta["plan"]["span_h"] for name, field in run.fields.items()},
         "scores": _score_counts(scores, meta["nulls"]["runs"]) if scores is not None and meta.get("nulls") else [],

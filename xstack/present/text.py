@@ -56,10 +56,12 @@ def plan(summary: dict[str, Any]) -> str:
             if summary["shuffles"]
             else "Nulls       none",
             "Depth       about {limiting_flux:.4g} counts",
-            "Bank        {templates:,} velocities {velocity_step_px_h:.3g} px/h apart; tracks up to "
-            "{longest_track_px:.0f} px long",
-            "Screen      a start every {start_stride_px} px, {segments} segments, mean mismatch {mismatch:.0%}, "
-            "S/N {screen_threshold:.2f}",
+            "Bank        {templates:,} tracks, {velocity_step_px_h:.3g} px/h apart, up to {longest_track_px:.0f} px"
+            + ", in {slices} slices of distance and radial velocity" * (summary["slices"] > 1),
+            "Screen      a start every {start_stride_px} px, {segments} segments, S/N {screen_threshold:.2f}",
+            "Mismatch    {mismatch:.0%} of the S/N on average, {worst_mismatch:.0%} at worst; refinement regains it",
+            "Pruning     the screen drops at most {dismissal:.2%} of the tracks at the threshold",
+            "Trials      the threshold costs {threshold_mag:.2f} mag, against S/N 3 on one known track",
             "Tasks       {screen_tasks:,}",
             f"Memory      {summary['memory_per_worker_bytes'] / 1e6:,.0f} MB per worker",
             f"Scratch     {summary['scratch_bytes'] / 1e6:,.0f} MB of disk",
@@ -72,6 +74,9 @@ def candidates(table: Any, folder: str) -> str:
     accepted = Table(table[table["accepted"]]).as_array()
     formats = {"id": "d", "x": ".2f", "y": ".2f", "vx": ".2f", "vy": ".2f", "ra": ".5f", "dec": ".5f"}
     formats |= {"snr": ".1f", "flux": ".4g", "mag": ".2f", "level": "d"}
+    if "distance" in table.colnames:
+        formats = {name: spec for name, spec in formats.items() if name not in ("vx", "vy", "flux")}
+        formats |= {"distance": ".4g", "distance_low": ".4g", "distance_high": ".4g", "delta": ".4g", "inc": ".1f"}
     lines = [_columns(accepted[:_MOST_ROWS], formats)] if len(accepted) else []
     if len(accepted) > _MOST_ROWS:
         lines.append(f"... and {len(accepted) - _MOST_ROWS} more")

@@ -92,6 +92,7 @@ def _keys_of(kind: type) -> Keys:
 
 
 MOTION: Keys = {"rate": _range, "rate_unit": _rate_unit, "angle": _range}
+MOTION |= {"distance": _range, "inclination": _range, "nearest": _number}
 RESOURCES = _keys_of(Resources)
 STEPS: dict[str, Keys] = {
     "ingest": _keys_of(Reading),

@@ -7,7 +7,8 @@ import numpy as np
 from astropy.table import QTable
 from numpy.typing import NDArray
 
-from xstack.candidates.table import COLUMNS, described, for_display
+from xstack.candidates.orbit_table import ORBIT_COLUMNS
+from xstack.candidates.table import COLUMNS, Candidates, described
 from xstack.cube.astrometry import Sky, grid_points
 from xstack.cube.stack import Stack
 from xstack.recipes.duplicates import Sightings, leaders
@@ -43,7 +44,15 @@ def coverage(stack: Stack, wcs: str) -> dict[str, Any]:
 
 def _joined(tables: list[QTable], name: str) -> NDArray:
     kind = _TYPES.get(name, float)
-    return np.concatenate([np.empty(0, kind), *(np.asarray(table[name].value, kind) for table in tables)])
+    return np.concatenate(
+        [
+            np.empty(0, kind),
+            *(
+                np.asarray(table[name].value, kind) if name in table.colnames else np.full(len(table), np.nan)
+                for table in tables
+            ),
+        ]
+    )
 
 
 def _on_sky(rows: dict[str, NDArray], field: NDArray, covered: list[dict[str, Any]]) -> Sightings:
@@ -73,7 +82,8 @@ def _on_sky(rows: dict[str, NDArray], field: NDArray, covered: list[dict[str, An
 def merge(fields: dict[str, QTable]) -> QTable:
     """Strongest first. A row is one field's measurement, never a mean: overlapping fields may share pixels."""
     names, tables = np.array(list(fields), str), list(fields.values())
-    rows = {name: _joined(tables, name) for name in COLUMNS}
+    more = ORBIT_COLUMNS if any("distance" in table.colnames for table in tables) else {}
+    rows = {name: _joined(tables, name) for name in COLUMNS | more}
     field = np.repeat(np.arange(len(tables)), np.array([len(table) for table in tables], int))
     leader = leaders(_on_sky(rows, field, [table.meta["coverage"] for table in tables]))
     stands, others = leader == np.arange(len(leader)), defaultdict(list)
@@ -87,4 +97,4 @@ def merge(fields: dict[str, QTable]) -> QTable:
         "field_id": rows["id"][kept],
         "also_in": np.array(["|".join(others[index]) for index in kept], str),
     }
-    return for_display(described(values, MERGED_COLUMNS))
+    return described(values, MERGED_COLUMNS | more, Candidates)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from xstack.cube.boxes import Box, cells_under, even_size
 from xstack.cube.stack import Stack
-from xstack.engine.plan import Cuts, cuts_for, velocities_of, volume_of
+from xstack.engine.plan import Cuts, cuts_for, space_of, volume_of
 from xstack.engine.trials import false_tracks
 from xstack.evidence.nulls import PER_EXPOSURE, REAL, trace, traced_dtype
 from xstack.evidence.results import Traced, trace_whole
@@ -42,10 +42,10 @@ def _cores(stack: Stack, side: int, margin: int) -> list[Box]:
 def _own_tracks(job: Job, cuts: Cuts, core: Box, margin: int, scratch: Location) -> Arrays:
     """Search one patch. Tracks just outside its core are kept too, as the next patch may place them inside it."""
     whole, patch = job.stack, replace(job, stack=job.stack.within(core.grown(margin)), scratch=scratch)
-    if volume_of(patch.stack, job.asked.motion, job.wcs) == 0:
+    if volume_of(patch.stack, job.asked.motion, job.wcs, job.asked.detection) == 0:
         return {}
     found = trace(patch, measure_noise(patch.stack, job.runner), patch.plan(cuts=cuts))
-    tracks, real = np.zeros(len(found["tracks"]), traced_dtype(len(whole))), found["tracks"]["run"] == REAL
+    tracks, real = np.zeros(len(found["tracks"]), traced_dtype(whole)), found["tracks"]["run"] == REAL
     for name in tracks.dtype.names or ():
         exposures = whole.exposure_of_layer[patch.stack.layers] if name in PER_EXPOSURE else slice(None)
         tracks[name][..., exposures] = found["tracks"][name]
@@ -83,19 +83,24 @@ def _once_each(parts: list[NDArray], stack: Stack) -> NDArray:
 def trace_in_patches(side: int, job: Job) -> Traced:
     """Like `trace_whole`. Patches take the field's cuts and pool their nulls, so a false alarm is still per field."""
     stack = job.stack
-    if side == 0 or max(stack.bounds.shape) <= side or (volume := volume_of(stack, job.asked.motion, job.wcs)) == 0:
+    if (
+        side == 0
+        or max(stack.bounds.shape) <= side
+        or (volume := volume_of(stack, job.asked.motion, job.wcs, job.asked.detection)) == 0
+    ):
         return trace_whole(job)
     cuts = cuts_for(volume, job.asked.detection)
-    fastest = velocities_of(stack, job.asked.motion, job.wcs).fastest + metric_of(stack).margin
+    space = space_of(stack, metric := metric_of(stack), job.asked.motion, job.wcs, job.asked.detection)
+    fastest = space.parts[0].fastest + metric.margin
     margin = int(fastest * (np.abs(stack.hours) + stack.exposure_h / 2).max() + _SURROUNDINGS_FWHM * stack.fwhm) + 1
     cores = enumerate(_cores(stack, side, margin))
     parts = [job.part(f"patch-{k}", partial(_own_tracks, job, cuts, core, margin)) for k, core in cores]
     summary = {"threshold": cuts.threshold, "false_tracks_expected": false_tracks(volume, cuts.threshold)}
-    summary.update(patches=len(parts), patch_px=side, margin_px=margin)
+    summary.update(span_h=float(np.ptp(stack.hours)), patches=len(parts), patch_px=side, margin_px=margin)
     tracks, volumes, removed = (
         [part[name] for part in parts if name in part] for name in ("tracks", "volumes", "removed")
     )
     real = _once_each([each[each["run"] == REAL] for each in tracks], stack)
     joined = np.concatenate([real, *(each[each["run"] != REAL] for each in tracks)])
     arrays = {"tracks": joined, "volumes": np.sum(volumes, axis=0), "removed": np.concatenate(removed)}
-    return Traced(arrays, measure_noise(stack, job.runner), cuts, summary)
+    return Traced(arrays, measure_noise(stack, job.runner), space, cuts, summary)

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import astropy.units as u
-
 from xstack.errors import InputError
-from xstack.motion.linear import Linear
+from xstack.motion.choice import LINE_OPTIONS, ORBIT_OPTIONS, Motion, take_motion
+from xstack.motion.orbits import Orbits
 from xstack.paths import Location, Name, is_local, locate, resolve
 from xstack.recipes.keys import FIELD, RESOURCES, SETTINGS, STEPS, TOP, FileName, blaming, read_keys
 from xstack.settings import Detection, Injection, Reading, Resources, split_options
@@ -28,7 +27,7 @@ _QUOTES = 'Text and ranges need straight quotes, as in rate = "2:25", and a path
 class Field:
     name: str
     inputs: list[str]
-    motion: Linear
+    motion: Motion
     patch: int  # pixels a side; 0 to search the field whole
     options: dict[str, Any]  # of Reading and Detection
     injection: dict[str, Any] | None  # None to measure no completeness
@@ -100,23 +99,27 @@ def _settings(values: dict[str, Any], names: Any, base: Location) -> dict[str, A
     }
 
 
-def _checked(settings: dict[str, Any]) -> tuple[Linear | None, int, dict[str, Any], dict[str, Any] | None]:
+def _checked(settings: dict[str, Any]) -> tuple[Motion | None, int, dict[str, Any], dict[str, Any] | None]:
     options = dict(settings)
-    rate, unit, angle = options.pop("rate", None), options.pop("rate_unit", "arcsec/h"), options.pop("angle", None)
+    asked = {name: options.pop(name) for name in (*LINE_OPTIONS, *ORBIT_OPTIONS) if name in options}
+    motion = take_motion(asked) if asked.keys() & {"rate", "distance"} else None
     patch = options.pop("patch", 0)
     injection = {name: options.pop(name) for name in STEPS["completeness"] if name in options}
     wanted = (options.pop("completeness", False) or injection) and injection.get("fakes") != 0
     split_options(options | (injection if wanted else {}), Reading, Detection, Injection)
-    return rate and Linear(rate * u.Unit(unit), angle), patch, options, injection if wanted else None
+    return motion, patch, options, injection if wanted else None
 
 
 def _fields(table: dict[str, Any], shared: dict[str, Any], base: Location, output: Location) -> list[Field]:
     own = read_keys(table, FIELD)
     overridden = set().union(*(rivals for rivals in _RIVALS if rivals & own.keys()))
+    overridden |= {*ORBIT_OPTIONS} if "rate" in own else {*LINE_OPTIONS} if "distance" in own else set()
     inherited = {name: value for name, value in shared.items() if name not in overridden}
     motion, patch, options, injection = _checked(inherited | _settings(own, _KEYS, base))
     if motion is None:
-        raise InputError('it has no rate. Add rate = "LO:HI" to it, or under [search] for every field.')
+        raise InputError('it has no rate. Add rate or distance = "LO:HI" to it, or under [search] for every field.')
+    if patch and isinstance(motion, Orbits):
+        raise InputError("patch is for straight lines. Set patch = 0 for a field with a distance.")
     return [Field(name, inputs, motion, patch, options, injection) for name, inputs in _named_inputs(own, base, output)]
 
 
