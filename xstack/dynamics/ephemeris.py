@@ -17,7 +17,7 @@ from xstack.errors import InputError
 from xstack.paths import Location, Name, is_file, is_local, locate, write_whole
 from xstack.version import __version__
 
-MAX_ROWS = 2_000_000
+MAX_ROWS, _PIECE_ROWS = 2_000_000, 20_000
 _DOUBTFUL_ARCSEC, _JUPITER_AU = 0.5, 5.2
 COLUMNS = {
     "ObjID": (None, "as in the orbits"),
@@ -39,6 +39,13 @@ def _require_writable(output: Location, overwrite: bool) -> None:
         raise InputError(f"{output}: name a file that ends in .ecsv.")
     if is_file(output) and not overwrite:
         raise InputError(f"{output} exists. Give --overwrite to replace it.")
+
+
+def _in_pieces(table: QTable) -> bytes:
+    """astropy's writer holds 2 kB for each row that it is given."""
+    heading = as_ecsv(table[:0])
+    pieces = (as_ecsv(table[first : first + _PIECE_ROWS]) for first in range(0, len(table), _PIECE_ROWS))
+    return b"".join([heading, *(piece.removeprefix(heading) for piece in pieces)])
 
 
 def _is_cometary(orbits: KnownOrbits) -> NDArray:
@@ -94,5 +101,5 @@ def ephemeris(
     for note in table.meta["notes"]:
         logging.getLogger(__name__).warning(note)
     if output is not None:
-        write_whole(locate(output), as_ecsv(table))
+        write_whole(locate(output), _in_pieces(table))
     return table

@@ -73,11 +73,11 @@ def _epoch(packed: bytes) -> float:
 def _lines(content: bytes) -> NDArray | None:
     """The start of every line, those of the preamble blank. None for any other kind of file."""
     stream = gzip.GzipFile(fileobj=io.BytesIO(content)) if content.startswith(b"\x1f\x8b") else io.BytesIO(content)
-    start = stream.read(_HEAD_BYTES)
-    if not (row := _ROW.search(head := start.removeprefix(b"\xef\xbb\xbf"))):
+    text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
+    if not (row := _ROW.search(head := text.read(_HEAD_BYTES).encode())):
         return None
-    stream.seek(len(start) - len(head))
-    lines = np.fromiter(islice(stream, MAX_ROWS + 1), f"S{_WIDTH}")
+    text.seek(0)
+    lines = np.fromiter(map(str.encode, islice(text, MAX_ROWS + 1)), f"S{_WIDTH}")
     if preamble := _PREAMBLE.match(head[: row.start()]):
         lines[: preamble[0].count(b"\n") + 1] = b""
     return lines

@@ -78,4 +78,6 @@ def site_offsets(site: str, mjd_utc: ArrayLike) -> NDArray:
 def heliocentric(mjd_utc: ArrayLike, offsets: ArrayLike) -> NDArray:
     """The observer's state (n, 6) in au and au/day, from geocentric offsets in km and km/s."""
     bodies = planets.barycentric(tdb(mjd_utc))
-    return bodies[:, planets.EARTH] - bodies[:, planets.SUN] + offsets * np.repeat([1, erfa.DAYSEC], 3) / AU_KM
+    return (
+        bodies[:, planets.EARTH] - bodies[:, planets.SUN] + np.asarray(offsets) * np.repeat([1, erfa.DAYSEC], 3) / AU_KM
+    )

@@ -25,7 +25,7 @@ def _bare_list(source: str, content: bytes) -> Rows | None:
     """The rows of a file with no heading. None if it does not begin with a number."""
     lines = (line.partition("#")[0].strip('\ufeff \t",;') for line in content.decode(errors="replace").splitlines())
     cells = {number: line for number, line in enumerate(lines, 1) if line}
-    if not re.match(r"[-+]?\d[-+\d.,e]*$", next(iter(cells.values()), "0"), re.IGNORECASE):
+    if not re.match(r"[-+\d.,:eET]+$", next(iter(cells.values()), "0")):
         return None
     text, known = np.array(list(cells.values()), np.dtypes.StringDType()), {column.name: column for column in _COLUMNS}
     return Rows(source, known, {_TIME.name: text}, {_TIME.name: ""}, [], np.array(list(cells)), "line")
