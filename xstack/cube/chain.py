@@ -5,11 +5,13 @@ from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
 from xstack.cube.frame import Frame
+from xstack.cube.matching import common_shift
 from xstack.cube.register import WCS_ERROR, Placement, refine_on_stars, register, unplaced, within
 from xstack.cube.selection import MAIN_SHARE, main_field
 from xstack.cube.stars import Stars
 
 _MOST_FIELDS = 6
+_SURE_STARS, _SURE_SHARE = 8, 0.6
 Placed = dict[int, tuple[Placement, str]]
 
 
@@ -18,6 +20,22 @@ class Chain:
 
     def __init__(self, xy: NDArray, snr: NDArray, last: Placement) -> None:
         self.xy, self._snr, self.last = xy, snr, last
+
+    def _correct(self, guess: Placement, stars: Stars) -> tuple[Placement, int] | None:
+        """A few stars in a narrow overlap only shift a WCS: the rest of the chain would inherit a false turn.
+
+        It takes most of the stars to move it far, as the targets that the pointing follows match each other too.
+        """
+        if (found := register(guess, stars, self.xy, WCS_ERROR)) is None:
+            return None
+        far = np.abs(found[0].reference - guess.reference).max() > 1.5 * WCS_ERROR
+        if found[1] >= max(_SURE_STARS, far * _SURE_SHARE * len(stars.xy)):
+            return found
+        xy, near = guess.to_reference(stars.xy), within(self.xy, guess.footprint.grown(WCS_ERROR))
+        if (shift := common_shift(xy, near, WCS_ERROR, tolerance := max(1.0, stars.fwhm / 2))) is None:
+            return None
+        matched = KDTree(near).query(xy + shift)[0] < 1.5 * tolerance
+        return Placement(guess.detector, guess.reference + shift), int(matched.sum())
 
     def place(self, frame: Frame, stars: Stars, guess: Placement | None) -> tuple[Placement, str] | None:
         """With no `guess` from a WCS, an exposure is first taken to be where the last one was."""
@@ -29,7 +47,7 @@ class Chain:
             for guess in (last, Placement(last.detector, last.reference[::-1])):
                 found = found or refine_on_stars(guess, stars, self.xy[:20], max(frame.chips[0].shape) / 2)
         else:
-            found = register(guess, stars, self.xy, WCS_ERROR)
+            found = self._correct(guess, stars)
         if found is None:
             return None
         self.extend(found[0], stars)

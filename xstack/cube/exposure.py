@@ -21,6 +21,8 @@ from xstack.cube.stars import mask_sharp_pixels
 from xstack.errors import InputError
 from xstack.workspace import Arrays
 
+BY_WCS = "registered by its WCS alone"
+
 
 @dataclass(frozen=True)
 class Job:
@@ -40,6 +42,7 @@ class Slot:
     frame: Frame
     placements: list[Placement] = field(repr=False)  # of each chip
     settled: str = ""  # how it was registered, if that is done
+    moved: NDArray | None = None  # from where its WCS put it, if it was settled along a strip
 
 
 class _Measured(NamedTuple):
@@ -106,7 +109,7 @@ def _register(job: Job, slot: Slot, guess: Placement, prepared: Prepared) -> tup
 
 def _unregistered(slot: Slot, guess: Placement, shifts: list[NDArray]) -> tuple[Placement, str]:
     if slot.settled or not shifts:
-        return guess, slot.settled or "registered by its WCS alone"
+        return guess, slot.settled or BY_WCS
     return Placement(guess.detector, guess.reference + np.median(shifts, axis=0)), "moved with the other detectors"
 
 

@@ -5,7 +5,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 SCIENCE, CALIBRATIONS = "science", ("bias", "dark", "flat")
+_DAYTIME_D = 0.3
 # A `source` with `earth_fixed_km`, or with `icrf_km` and `icrf_km_s`; or else a `problem`.
 Observer = dict[str, Any]
 
@@ -53,6 +57,12 @@ class Frame:
     @property
     def wcs(self) -> str:
         return self.chips[0].wcs if self.chips else ""
+
+
+def night_numbers(frames: list[Frame]) -> NDArray:
+    """For exposures in order of time, from 0. A long gap starts another night."""
+    mjd = np.array([frame.mjd_utc for frame in frames], float)
+    return np.cumsum(np.diff(mjd, prepend=mjd[:1]) > _DAYTIME_D)
 
 
 def to_json(frames: list[Frame]) -> str:

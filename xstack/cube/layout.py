@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
+from astropy.coordinates import SkyCoord
 from numpy.typing import NDArray
 
 from xstack.cube.astrometry import PixelMap, Sky, grid_points, moved_wcs, tangent_wcs
@@ -13,16 +14,17 @@ from xstack.cube.exposure import Job, Slot
 from xstack.cube.frame import Frame
 from xstack.cube.matching import common_shift
 from xstack.cube.prepare import Preparation
-from xstack.cube.register import WCS_ERROR, Placement, joined, place_by_wcs, unplaced
+from xstack.cube.register import LEAST_OVERLAP, WCS_ERROR, Placement, joined, overlap, place_by_wcs, unplaced
 from xstack.cube.selection import require_enough
 from xstack.cube.stars import Stars
+from xstack.cube.strip import place_along_strip
 from xstack.errors import InputError
 from xstack.tasks import Runner
 from xstack.workspace import Arrays
 
 _ANCHOR_TRIES = 6
-_LEAST_OVERLAP = 0.4  # with the anchor. Exposures with less are registered in a chain.
-_MOST_BENT = 0.02
+_MOST_BENT = 0.02  # of the distance from the reference, over a mosaic
+_MOST_BENT_AWAY = 0.001  # Where the pointing moves on, tracks run further out still.
 UNMATCHED = "unregistrable: no WCS, and no stars that match the other exposures'."
 
 
@@ -69,16 +71,20 @@ def _grid_wcs(reference: Frame, frames: list[Frame]) -> str:
     size = np.array(chip.shape[::-1])
     middle = (size[None] - 1) / 2
     plain = tangent_wcs(sky.to_sky(middle)[0], middle[0], sky.jacobian(middle)[0])
-    for frame in [frame for frame in frames if frame.wcs][:: max(1, len(frames) // 3)]:
+    located = [frame for frame in frames if frame.wcs and frame.ra is not None]
+    places = SkyCoord([frame.ra for frame in located], [frame.dec for frame in located], unit="deg")
+    farthest = located[int(np.argmax(places.separation(sky.to_sky(middle)).deg))]
+    most = _MOST_BENT if len(reference.chips) > 1 else _MOST_BENT_AWAY
+    for frame in [farthest, *located[:: max(1, len(frames) // 3)]]:
         for other in frame.chips:
             corners = Sky(other.wcs).to_sky(grid_points(Box(0, other.shape[0], 0, other.shape[1]), 2))
             straight = Sky(plain).to_pixels(corners)
             far = (np.abs(straight - middle) > size).any(axis=1)
             if (
                 far.any()
-                and not (
-                    np.hypot(*(sky.to_pixels(corners) - straight).T) < _MOST_BENT * np.hypot(*(straight - middle).T)
-                )[far].all()
+                and not (np.hypot(*(sky.to_pixels(corners) - straight).T) < most * np.hypot(*(straight - middle).T))[
+                    far
+                ].all()
             ):
                 reference.notes.append(
                     "its distortion does not hold so far out, so x and y are on a plain tangent plane"
@@ -114,33 +120,26 @@ def _choose_anchor(slots: list[Slot], prepare: Preparation, runner: Runner) -> t
     return tries[best], found[best]
 
 
-def _overlap(box: Box, other: Box) -> float:
-    sides = np.minimum(box, other)[1::2] - np.maximum(box, other)[::2]
-    return float(np.maximum(sides, 0).prod() / np.prod(box.shape))
-
-
 def _chained(slots: list[Slot], anchor: Slot, stars: Stars, prepare: Preparation, runner: Runner) -> list[Slot]:
-    """Settle the anchor, and those exposures that its stars alone cannot register."""
-    whole = joined(anchor.placements)
-    loose = [
-        slot
-        for slot in slots
-        if len(slot.placements) == 1
-        and (not slot.frame.wcs or _overlap(slot.placements[0].footprint, whole.footprint) < _LEAST_OVERLAP)
-    ]
-    loose.sort(key=lambda slot: abs(slot.index - anchor.index))
-    settled = {anchor.index: replace(anchor, settled="the other exposures are registered on its stars")}
-    chain, bare = (
-        Chain(stars.xy, stars.snr, anchor.placements[0]),
-        [replace(slot, placements=[unplaced(slot.frame.chips[0])]) for slot in loose],
-    )
-    for slot, own in zip(loose, _stars_of(bare, prepare, runner), strict=True):
-        if own and (found := chain.place(slot.frame, own, slot.placements[0] if slot.frame.wcs else None)):
+    """Settle the anchor, and all others if its stars alone cannot register them."""
+
+    def own_stars(group: list[Slot]) -> list[Stars | None]:
+        return _stars_of([replace(slot, placements=[unplaced(slot.frame.chips[0])]) for slot in group], prepare, runner)
+
+    anchor = replace(anchor, settled="the other exposures are registered on its stars")
+    settled, whole = {anchor.index: anchor}, joined(anchor.placements).footprint
+    single = [slot for slot in slots if len(slot.placements) == 1 and slot.index != anchor.index]
+    located, lost = ([slot for slot in single if bool(slot.frame.wcs) == has_wcs] for has_wcs in (True, False))
+    chain = Chain(stars.xy, stars.snr, anchor.placements[0])
+    if any(overlap(slot.placements[0].footprint, whole) < LEAST_OVERLAP for slot in located):
+        settled |= place_along_strip(anchor, chain, located, own_stars(located))
+        chain.last = anchor.placements[0]
+    lost.sort(key=lambda slot: abs(slot.index - anchor.index))
+    for slot, own in zip(lost, own_stars(lost), strict=True):
+        if own and (found := chain.place(slot.frame, own, None)):
             settled[slot.index] = replace(slot, placements=[found[0]], settled=found[1])
-        elif not slot.frame.wcs:
+        else:
             slot.frame.problem = UNMATCHED
-        elif own and _overlap(slot.placements[0].footprint, chain.last.footprint) < _LEAST_OVERLAP:
-            chain.extend(slot.placements[0], own)  # New sky, where its WCS is the best that there is.
     return [settled.get(slot.index, slot) for slot in slots]
 
 
@@ -214,9 +213,10 @@ def lay_out(frames: list[Frame], prepare: Preparation, runner: Runner) -> Layout
 def agreed_wcs(layout: Layout, results: list[Arrays]) -> str:
     """The grid's WCS, moved to where the other exposures' own put the stars, if they agree that it is off."""
     own = {
-        slot.frame.wcs: result["moved"]  # Copies of one WCS are one opinion.
+        slot.frame.wcs: moved  # Copies of one WCS are one opinion.
         for slot, result in zip(layout.slots, results, strict=True)
-        if slot.frame.wcs and not (slot.settled or slot.frame.problem) and np.isfinite(result["moved"]).all()
+        if slot.frame.wcs and not slot.frame.problem
+        if (moved := slot.moved if slot.settled else result["moved"]) is not None and np.isfinite(moved).all()
     }
     if len(own) < 4 or not layout.wcs:
         return layout.wcs

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from xstack.cube.frame import Frame
 from xstack.cube.observer_cards import on_ground
-from xstack.dynamics.observers import FIRST_MJD, LAST_MJD, earth_fixed_offsets, heliocentric
+from xstack.dynamics.observers import earth_fixed_offsets, heliocentric
+from xstack.dynamics.planets import FIRST_MJD, LAST_MJD
 
 _SAME_PLACE_DEG = 0.05
 

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from xstack.cube.cards import card_text, first_number, number
 from xstack.cube.frame import Frame, Observer
 from xstack.dynamics.kepler import AU_KM
-from xstack.dynamics.observers import FIRST_MJD, LAST_MJD, heliocentric, site_km
+from xstack.dynamics.observers import heliocentric, site_km
+from xstack.dynamics.planets import FIRST_MJD, LAST_MJD
 from xstack.errors import InputError
 
 _GROUND_KM, _FARTHEST_KM = (6340, 6450), 200 * AU_KM  # from the Earth's centre

@@ -4,10 +4,14 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
+from xstack.cube.boxes import Box
 from xstack.cube.frame import Frame
+from xstack.cube.register import overlap
 from xstack.workspace import Arrays
 
 _LEAST_MATCHES, _MOST_SEEDS = 2, 4
+_SAME_SKY = 0.75  # An exposure that overlaps another by this much has no excuse for sharing no stars with it.
+_CLEAREST = 0.9  # the quantile of transparency that is taken to be clear
 
 
 def scales_from_stars(catalogues: list[NDArray], fwhm: float, registered: NDArray) -> NDArray:
@@ -69,21 +73,52 @@ def _scales_from_lengths(frames: list[Frame], results: list[Arrays], usable: NDA
     return np.ones(len(frames)), "flux scale taken to be 1"
 
 
+def _is_nominal(frames: list[Frame], known: NDArray) -> bool:
+    """Whether the headers repeat one zero point, and so know nothing of cloud."""
+    lengths = 2.5 * np.log10(exposure_lengths(frames))
+    return bool(min(np.ptp((_zero_points(frames) - each)[known]) for each in (0, lengths)) < 1e-6)
+
+
+def _islands(frames: list[Frame], results: list[Arrays], usable: NDArray) -> list[NDArray]:
+    """The relative scales in each set of exposures that share stars, and NaN outside it. The sets see different sky."""
+    fwhm = float(np.median([result["fwhm"] for result in results if "fwhm" in result]))
+    registered = np.isfinite([result.get("moved", [np.nan])[0] for result in results])
+    boxes = np.array([result.get("footprint", np.zeros(4, int)) for result in results])
+    waiting, islands = usable.copy(), []
+    while waiting.any():
+        stars = [result["stars"] if use else np.empty((0, 4)) for result, use in zip(results, waiting, strict=True)]
+        if not (scaled := np.isfinite(scales := scales_from_stars(stars, fwhm, registered))).any():
+            break
+        islands.append(scales)
+        for index in np.flatnonzero(waiting):
+            waiting[index] = bool(frames[index].wcs) and overlap(Box(*boxes[index]), boxes[scaled]) < _SAME_SKY
+    return islands
+
+
+def _joined(frames: list[Frame], islands: list[NDArray], results: list[Arrays]) -> tuple[NDArray, str]:
+    """One scale for sets of exposures that share no stars with each other, and how it was come by."""
+    if len(islands) == 1:
+        return islands[0], "flux scale from stars"
+    members, zero_points = np.isfinite(islands), _zero_points(frames)
+    scaled = members.sum(axis=0) > 0
+    known = scaled & np.isfinite(zero_points)
+    if (members & known).any(axis=1).all() and not _is_nominal(frames, known):
+        expected, how = 10 ** (0.4 * zero_points), "their zero points join them"
+    else:
+        expected = _scales_from_lengths(frames, results, scaled)[0]
+        how = "their clearest exposures are taken to be equally clear"
+    scales = np.fmax.reduce([each / np.nanquantile(each / expected, _CLEAREST) for each in islands])
+    return scales, f"flux scale from stars; where pointings share none, {how}"
+
+
 def flux_scales(frames: list[Frame], results: list[Arrays]) -> NDArray:
     """Each exposure's flux scale, up to a common factor. Sets aside those whose scale is unknown."""
     usable, zero_points = np.array([not frame.problem for frame in frames]), _zero_points(frames)
-    catalogues = [result["stars"] if use else np.empty((0, 4)) for result, use in zip(results, usable, strict=True)]
-    scales = scales_from_stars(
-        catalogues,
-        float(np.median([r["fwhm"] for r in results if "fwhm" in r])),
-        np.isfinite([r.get("moved", [np.nan])[0] for r in results]),
-    )
-    starry = np.mean([len(stars) > 0 for stars in catalogues], where=usable) > 0.5
-    if starry and np.isfinite(scales).sum() >= 2:
-        note, missing = (
-            "flux scale from stars",
-            "no stars that match the other exposures': clouded, trailed or unregistrable.",
-        )
+    islands = _islands(frames, results, usable)
+    starry = np.mean([len(result.get("stars", ())) > 0 for result in results], where=usable) > 0.5
+    if starry and any(np.isfinite(each).sum() >= 2 for each in islands):
+        scales, note = _joined(frames, islands, results)
+        missing = "no stars that match the other exposures': clouded, trailed or unregistrable."
     elif np.isfinite(zero_points[usable]).mean() > 0.5:
         scales = 10 ** (0.4 * (zero_points - np.nanmedian(zero_points)))
         note, missing = "flux scale from its zero point", "no zero point, though most exposures have one."
@@ -107,11 +142,8 @@ def on_reference_scale(frames: list[Frame], scales: NDArray, reference: Frame) -
         known = alike
     if not known.any():
         return scales, None
-    # Headers that repeat one nominal value know nothing of cloud, so it holds for the clearest exposures.
-    nominal = (
-        min(np.ptp((zero_points - lengths)[known]) for lengths in (0, 2.5 * np.log10(exposure_lengths(frames)))) < 1e-6
-    )
-    zero_point = float(np.quantile((zero_points - 2.5 * np.log10(scales))[known], 0.1 if nominal else 0.5))
+    nominal = _is_nominal(frames, known)  # Then it holds for the clearest exposures.
+    zero_point = float(np.quantile((zero_points - 2.5 * np.log10(scales))[known], 1 - _CLEAREST if nominal else 0.5))
     if np.isnan(own) and stated is not None and not nominal:
         return scales * 10 ** (0.4 * (zero_point - stated)), stated
     return scales, zero_point

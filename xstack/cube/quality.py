@@ -5,11 +5,12 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from xstack.cube.frame import Frame
+from xstack.cube.frame import Frame, night_numbers
 from xstack.cube.psf import psf_elongation
 from xstack.workspace import Arrays
 
 MOST_CLOUD_MAG, MOST_ELONGATION, MOST_WIDENING = 1.5, 1.8, 2.5
+_POOR_NIGHT = 1.6  # Up to this many times the usual width, a night's own seeing is the standard.
 STARLESS = "clouded or badly trailed: too few stars, where the other exposures have them."
 
 
@@ -36,7 +37,10 @@ def judge_images(frames: list[Frame], results: list[Arrays]) -> None:
     lengths = np.array([psf_elongation(result["psf"]) for _, result in starry])
     widths = np.array([float(result["fwhm"]) for _, result in starry])
     usual = float(np.median(lengths))
-    for (frame, _), length, width in zip(starry, lengths, widths / np.median(widths), strict=True):
+    nights = night_numbers([frame for frame, _ in starry])
+    nightly = np.array([np.median(widths[nights == night]) for night in range(nights[-1] + 1)])
+    seeing = np.clip(nightly[nights], np.median(widths), _POOR_NIGHT * np.median(widths))
+    for (frame, _), length, width in zip(starry, lengths, widths / seeing, strict=True):
         if length > max(MOST_ELONGATION, 1.5 * usual):
             frame.problem = frame.problem or f"trailed: its stars are {length:.1f} times as long as they are wide."
         elif width > MOST_WIDENING:
@@ -67,7 +71,10 @@ def set_aside_stacks(frames: list[Frame], depths: NDArray, lengths: NDArray) -> 
     seconds = np.array([[86400 * (frames[k].mjd_utc or 0), frames[k].exposure_s or 0] for k in usable]).reshape(-1, 2)
     deepest = np.argsort(-depths[usable], kind="stable")
     suspects, rest = np.split(deepest, [min(len(usable) // 5, 3)])
+    nights = night_numbers([frames[k] for k in usable])
     for k in suspects:
+        if nights[k] not in nights[rest] and (nights == nights[k]).sum() > 1:
+            continue  # The whole of a short night was dark.
         during = np.abs(seconds[rest, 0] - seconds[k, 0]) < seconds[k, 1] / 2
         best = depths[usable[rest[0]]]
         longer = np.sqrt(max(lengths[usable[k]] / lengths[usable[rest[0]]], 1))

@@ -16,6 +16,7 @@ from xstack.errors import InputError
 
 GRID = 15
 WCS_ERROR = 32  # px. The stars may move an exposure this far from where its WCS puts it.
+LEAST_OVERLAP = 0.4  # with the anchor. Exposures with less are registered in a chain.
 _FARTHEST = 2**19  # px from the reference exposure
 
 
@@ -131,6 +132,12 @@ def register(guess: Placement, stars: Stars, anchor: NDArray, reach: float) -> t
 
 def within(xy: NDArray, box: Box) -> NDArray:
     return xy[(xy[:, 0] >= box.x0) & (xy[:, 0] < box.x1) & (xy[:, 1] >= box.y0) & (xy[:, 1] < box.y1)]
+
+
+def overlap(box: Box, others: Box | NDArray) -> float:
+    """The largest share of a box that any one of the others covers."""
+    sides = np.minimum(box, others)[..., 1::2] - np.maximum(box, others)[..., ::2]
+    return float(np.maximum(sides, 0).prod(axis=-1).max() / np.prod(box.shape))
 
 
 def joined(placements: list[Placement]) -> Placement:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,10 +10,12 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
-from xstack.cube.frame import SCIENCE, Frame
+from xstack.cube.frame import SCIENCE, Frame, night_numbers
 from xstack.errors import InputError
 
 _MISDATED_DAYS = 100
+_FASTEST = np.radians(5)  # a day
+_PAIR_RATE, _PAIR_APART = np.radians([0.35, 3])  # Two nights show no path, so they must fit a main-belt asteroid.
 MAIN_SHARE = 0.75  # of the exposures. With less, no one field is plainly the one that was meant.
 
 
@@ -61,8 +64,31 @@ def _follows_something(vectors: NDArray, mjd: NDArray, size: float) -> bool:
     return bool(np.abs(terms @ np.linalg.lstsq(terms, vectors)[0] - vectors).max() < size / 3)
 
 
+def _nightly_links(vectors: NDArray, mjd: NDArray, nights: NDArray, labels: NDArray, size: float) -> list[NDArray]:
+    """Pairs of exposures on nights between which the pointing moved at a steady rate. A stray night is passed over."""
+    members = [np.flatnonzero(nights == night) for night in np.unique(nights)]
+    mains = [each[labels[each] == np.bincount(labels[each]).argmax()] for each in members]
+    stops = np.array([each[len(each) // 2] for each in mains])
+    if len(stops) == 2:
+        near = np.linalg.norm(np.diff(vectors[stops], axis=0)) < min(_PAIR_RATE * np.ptp(mjd[stops]), _PAIR_APART)
+        return [stops] if near else []
+    links = []
+    for first, stop in enumerate(stops):
+        for later in combinations(stops[first + 1 : first + 4], 2):
+            days = np.diff(mjd[three := np.array([stop, *later])])
+            rates = np.diff(vectors[three], axis=0) / days[:, None]
+            speed = np.linalg.norm(rates, axis=1).max()
+            if speed < _FASTEST and np.linalg.norm(rates[1] - rates[0]) < 0.4 * speed + size / 3 / days.min():
+                links += [three[:2], three[1:]]
+    return links
+
+
+def _components(pairs: NDArray, count: int) -> NDArray:
+    return connected_components(coo_array((np.ones(len(pairs)), pairs.T), shape=(count, count)), directed=False)[1]
+
+
 def set_aside_other_fields(frames: list[Frame]) -> None:
-    """Exposures are of one field if a chain of overlaps joins them."""
+    """Exposures are of one field if a chain of overlaps joins them, or a pointing that follows its targets."""
     located = [frame for frame in frames if frame.wcs]
     if len(located) < 2:
         return
@@ -74,15 +100,15 @@ def set_aside_other_fields(frames: list[Frame]) -> None:
     size = float(np.radians(np.sqrt(np.median(areas)) / 3600))
     _, first, place = np.unique((vectors / size * 8).round(), axis=0, return_index=True, return_inverse=True)
     pairs = KDTree(vectors[first]).query_pairs(size, output_type="ndarray")
-    count, labels = connected_components(
-        coo_array((np.ones(len(pairs)), pairs.T), shape=(len(first),) * 2), directed=False
-    )
-    if count == 1 or _follows_something(vectors, np.array([frame.mjd_utc for frame in located]), size):
+    labels, mjd = _components(pairs, len(first))[place], np.array([frame.mjd_utc for frame in located])
+    if not labels.any() or _follows_something(vectors, mjd, size):
         return
-    groups: list[list[Frame]] = [[] for _ in range(count)]
-    for frame, label in zip(located, labels[place], strict=True):
+    links = np.array(_nightly_links(vectors, mjd, night_numbers(located), labels, size), int).reshape(-1, 2)
+    labels = _components(labels[links], labels.max() + 1)[labels]
+    groups: list[list[Frame]] = [[] for _ in range(labels.max() + 1)]
+    for frame, label in zip(located, labels, strict=True):
         groups[label].append(frame)
-    outside = labels[place] != main_field(groups)
+    outside = labels != main_field(groups)
     apart = np.degrees(2 * np.arcsin(np.minimum(KDTree(vectors[~outside]).query(vectors[outside])[0] / 2, 1)))
     for index, degrees in zip(np.flatnonzero(outside), apart, strict=True):
         located[index].problem = f"points {degrees:.2f} degrees from the other exposures, at another field."
