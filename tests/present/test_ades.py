@@ -204,6 +204,16 @@ def test_what_cannot_be_written_is_refused(run, tmp_path):
     assert not list(tmp_path.glob("*/out.*"))
 
 
+@pytest.mark.parametrize("km", [[-1628.784, 1933.7, 6690.683], [464745.028, -129853010.259, 0.0]])
+def test_a_spacecraft_is_written_with_its_position(tmp_path, km):
+    run = make_run(tmp_path, [candidate(site="C53", observer_km=km)])
+    table = export(run, LEAST)
+    assert (table["sys"][0], table["ctr"][0], table["stn"][0]) == ("ICRF_KM", "399", "C53")
+    np.testing.assert_allclose([table[f"pos{axis}"][0].to_value(u.km) for axis in "123"], km, atol=0.005, rtol=0)
+    assert_psv_equals_xml(run, LEAST)
+    assert not export(make_run(tmp_path, [candidate(site="-111.5,35.1", observer_km=km)]))["sys"][0]
+
+
 def test_sites(tmp_path):
     run = make_run(tmp_path, [candidate(site=None)])
     for code in ("250", "C57", "248"):
