@@ -106,11 +106,13 @@ def observations(table: Any, path: str) -> str:
 def completeness(grid: Any, folder: str) -> str:
     about = grid.attrs
     fits = [row for row in about["curves"] if row["form"] == "logistic"]
-    rate, half = f"rate ({about['rate_unit']})", "m50" if about["axis"] == "mag" else "flux50"
-    formats = {rate: "", "n": "d", "plateau": ".3f", "plateau_err": ".3f"}
+    by = about.get("fitted_by", "rate")
+    label, half = f"{by} ({about[f'{by}_unit']})", "m50" if about["axis"] == "mag" else "flux50"
+    formats = {label: "", "n": "d", "plateau": ".3f", "plateau_err": ".3f"}
     formats |= {half: ".3f" if half == "m50" else ".4g", f"{half}_err": ".2g", "width": ".3f", "width_err": ".3f"}
     rows = [
-        {**row, rate: "all" if row["all_rates"] else "{rate_low:.4g} to {rate_high:.4g}".format(**row)} for row in fits
+        {**row, label: "all" if row["all_rates"] else f"{row[f'{by}_low']:.4g} to {row[f'{by}_high']:.4g}"}
+        for row in fits
     ]
     lost = ", ".join(f"{count} at {stage}" for stage, count in about["lost_at"].items())
     lines = [_columns(rows, formats), *([f"No fit: {fits[-1]['note']}."] if fits[-1]["note"] else [])]
