@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from xstack.evidence.verify import verify
     from xstack.injection.grid import add_grids, collapse
     from xstack.injection.run import completeness
+    from xstack.known.run import stack
     from xstack.motion.linear import Linear
     from xstack.motion.orbits import Orbits
     from xstack.present.ades import ades
@@ -41,6 +42,7 @@ __all__ = [
     "report",
     "run",
     "search",
+    "stack",
     "verify",
 ]
 _HOMES = {
@@ -50,6 +52,7 @@ _HOMES = {
     "ephemeris": "dynamics.ephemeris",
     "open_cube": "cube.store",
     "run": "recipes.run",
+    "stack": "known.run",
     "verify": "evidence.verify",
     "ades": "present.ades",
     "report": "present.page",

@@ -90,7 +90,8 @@ def search(
     """Find the sources that move as `motion` allows, in a cube or FITS files. The strongest come first.
 
     With an `output` folder or URL the table and its evidence are also written there, and an interrupted search
-    resumes. `options` are those of `Reading`, `Detection` and `Resources`. An active Dask client is used, if any.
+    resumes. `options` are those of `Reading`, `Detection`, `Matching` and `Resources`. An active Dask client is used,
+    if any. With `known` orbits, the table's attribute `known` lists the known objects in the field.
     """
     asked = Search.of(source, motion, options)
     with open_job(asked, output, asked.signature() if output else {}, overwrite=overwrite) as job:

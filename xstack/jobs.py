@@ -22,10 +22,12 @@ from xstack.cube.stack import Stack, stack_of
 from xstack.engine.plan import Cuts, Plan, make_plan
 from xstack.errors import InputError, RunError
 from xstack.evidence.bundle import BUNDLES, MANIFEST
+from xstack.known.catalogue import Catalogue
+from xstack.known.needs import require_headers, require_wcs
 from xstack.motion.choice import Motion
 from xstack.motion.orbits import Orbits
 from xstack.paths import Location, Name, reaching, remove, resolve
-from xstack.settings import Detection, Reading, Resources, split_options
+from xstack.settings import Detection, Matching, Reading, Resources, split_options
 from xstack.tasks import SHARE_IT, Runner, open_runner
 from xstack.version import __version__
 from xstack.workspace import Arrays, Workspace, workspace
@@ -76,13 +78,15 @@ class Search:
     reading: Reading
     detection: Detection
     resources: Resources
+    catalogue: Catalogue | None = None
 
     @classmethod
     def of(cls, source: Source, motion: Motion, options: dict[str, Any]) -> "Search":
-        reading, detection, resources = split_options(options, Reading, Detection, Resources)
+        reading, detection, resources, matching = split_options(options, Reading, Detection, Resources, Matching)
         if not isinstance(motion, Motion):
             raise InputError(f"The motion must be an xstack.Linear or an xstack.Orbits, not {motion!r}.")
-        return cls(find_source(source, reading), motion, reading, detection, resources)
+        catalogue = None if matching.known is None else Catalogue.read(matching.known, matching.radius)
+        return cls(find_source(source, reading), motion, reading, detection, resources, catalogue)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -92,7 +96,12 @@ class Search:
         """What decides the result."""
         found = self.found
         inputs = signature(found, self.reading) if isinstance(found, list) else {"cube": _identity(found)}
-        return {**self.settings, **inputs, "xstack version": __version__}
+        return {
+            **self.settings,
+            **inputs,
+            **(self.catalogue.about if self.catalogue else {}),
+            "xstack version": __version__,
+        }
 
 
 @dataclass(frozen=True)
@@ -159,6 +168,8 @@ def open_job(
         work = scope.enter_context(workspace(folder / "unfinished", wanted, overwrite=overwrite, kept=bool(output)))
         if any((folder / name).exists() for name in results) and not overwrite and not work.resumed:
             raise InputError(f"{folder} already holds a result. Replace it with --overwrite, or choose another.")
+        if asked.catalogue:
+            asked.catalogue.require_apart_from(folder)
         runner = runner or scope.enter_context(open_runner(asked.resources))
         scope.enter_context(runner.recording(work if output else None))
         if isinstance(found, list):
@@ -170,9 +181,13 @@ def open_job(
             path = (scratch if not output or runner.unshared(work.folder) else folder) / "cube.zarr"
             recipe = signature(found, reading)  # A zero point can be given to a cube that was made without one.
             made = store.stored_attrs(path).get("made_from") in (recipe, {**recipe, "zero_point": None})
+            if asked.catalogue and not made:
+                require_headers(found, reading, runner)
             found = store.open_cube(path) if made else ingest_files(found, path, reading, runner, overwrite=overwrite)
         stack = stack_of(found, differenced=reading.differenced)
-        if isinstance(asked.motion, Orbits):
+        if asked.catalogue:
+            require_wcs(bool(found.attrs.get("wcs")))
+        if isinstance(asked.motion, Orbits) or asked.catalogue:
             stack = replace(stack, observer=observer_offsets(found, stack.layers, reading.site))
         yield Job(asked, found, stack, runner, work, scratch)
 

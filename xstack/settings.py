@@ -5,14 +5,16 @@ import difflib
 import math
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 from xstack.errors import InputError
 
 LEAST_MEMORY, MOST_FAKES, MOST_NULLS = 16e6, 1_000_000, 1000
 DEFAULT_FALSE_ALARM, DEFAULT_NULLS, DEFAULT_FDR = 0.01, 3, 0.1
+MOST_RADIUS = 300  # arcsec. Beyond it an orbit's rate is wrong too.
 Range = tuple[float, float]
 
 
@@ -127,6 +129,41 @@ class Detection:
     @property
     def shuffles(self) -> int:
         return self.nulls if self.nulls is not None else DEFAULT_NULLS if self.threshold is None else 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Radius:
+    radius: float | None = _option(
+        None, float, "ARCSEC", "how far a known object may be from its ephemeris (default 3, or the FWHM if more)"
+    )
+
+    def __post_init__(self) -> None:
+        if hasattr(self.radius, "unit"):
+            with suppress(TypeError, ValueError):
+                object.__setattr__(self, "radius", cast(Any, self.radius).to_value("arcsec"))
+        _require_between(self, "radius", 0, MOST_RADIUS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matching(_Radius):
+    """The known objects that a search names."""
+
+    known: Any = _option(None, str, "FILE", "known orbits, in one of Sorcha's formats or as MPCORB")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.radius is not None and self.known is None:
+            raise InputError("--radius is for known objects. Give their orbits with --known.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forcing(_Radius):
+    """What counts as the detection of a known object."""
+
+    threshold: float | None = _option(None, float, "SNR", "detect objects above this S/N")
+    false_alarm: float | None = _option(
+        None, float, "P", f"chance that noise gives any detection among the objects (default {DEFAULT_FALSE_ALARM})"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

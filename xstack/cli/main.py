@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import xstack
 from xstack.errors import InputError
-from xstack.settings import Detection, Injection, Reading, Resources, span
+from xstack.settings import Detection, Forcing, Injection, Matching, Reading, Resources, span
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,7 +45,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="xstack", description=xstack.__doc__)
     parser.add_argument("--version", action="version", version=f"xstack {xstack.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    demo, ingest, info, search, completeness, report, ades, verify, run, ephemeris = (
+    demo, ingest, info, search, completeness, report, ades, verify, run, ephemeris, stack = (
         commands.add_parser(name, help=purpose, description=purpose)
         for name, purpose in (
             ("demo", "make a small night, search it, and print what was planted and found"),
@@ -58,27 +58,30 @@ def build_parser() -> argparse.ArgumentParser:
             ("verify", "check the evidence bundles against their hashes, and recompute their scores"),
             ("run", "take the fields of a recipe through ingest, search and completeness"),
             ("ephemeris", "predict where objects with known orbits appear"),
+            ("stack", "stack along known orbits, and measure each object or limit its flux"),
         )
     )
-    for command in (ingest, info, search, completeness):
+    for command in (ingest, info, search, completeness, stack):
         command.add_argument(
             "inputs", nargs="+", metavar="INPUT", help="FITS files, a folder, a quoted glob, or a cube"
         )
     demo.add_argument("-o", "--output", metavar="DIR", default="xstack-demo", help="default xstack-demo")
     ingest.add_argument("-o", "--output", metavar="CUBE", required=True, help="the cube to write")
     search.add_argument("-o", "--output", metavar="RUN", help="the folder for the results")
-    completeness.add_argument("-o", "--output", metavar="RUN", required=True, help="the folder for the results")
+    for command in (completeness, stack):
+        command.add_argument("-o", "--output", metavar="RUN", required=True, help="the folder for the results")
     for command in (report, ades, verify):
         command.add_argument("run", metavar="RUN", help="the folder of a search, or of a recipe")
     for command in (report, ades):
         command.add_argument("--verdicts", metavar="FILE", help="a reviewer's verdicts (default RUN/verdicts.csv)")
     ades.add_argument("--header", metavar="FILE.toml", required=True, help="the site, the people and the telescope")
     ades.add_argument("-o", "--output", metavar="FILE.xml|FILE.psv", required=True, help="the file to write")
-    ephemeris.add_argument("--orbits", metavar="FILE", required=True, help="in one of Sorcha's formats, or MPCORB")
+    for command in (ephemeris, stack):
+        command.add_argument("--orbits", metavar="FILE", required=True, help="in one of Sorcha's formats, or MPCORB")
     ephemeris.add_argument("--site", metavar="CODE", help="an MPC code, or LON,LAT[,HEIGHT_M]")
     ephemeris.add_argument("--times", metavar="FILE", required=True, help="one MJD UTC a line, or a table")
     ephemeris.add_argument("-o", "--output", metavar="FILE.ecsv", required=True, help="the file to write")
-    for command in (demo, ingest, search, completeness, ades, ephemeris):
+    for command in (demo, ingest, search, completeness, ades, ephemeris, stack):
         command.add_argument("--overwrite", action="store_true", help="replace an earlier result")
     run.add_argument("recipe", metavar="RECIPE.toml", help="the fields, their settings and the output folder")
     run.add_argument("--overwrite", action="store_true", help="replace results that this recipe did not make")
@@ -95,7 +98,8 @@ def build_parser() -> argparse.ArgumentParser:
     _add_settings(demo, Resources)
     _add_settings(ingest, Reading, Resources)
     _add_settings(info, Reading, Resources)
-    _add_settings(search, Detection, Reading, Resources)
+    _add_settings(search, Detection, Matching, Reading, Resources)
+    _add_settings(stack, Forcing, Reading, Resources)
     _add_settings(completeness, Injection, Detection, Reading, Resources)
     _add_settings(run, Resources)
     return parser
@@ -108,6 +112,7 @@ def _motion(options: dict[str, Any]) -> "xstack.Linear | xstack.Orbits":
 
 
 def _search(options: dict[str, Any]) -> str:
+    from xstack.known.text import missed
     from xstack.present import text
 
     motion = _motion(options)
@@ -116,7 +121,8 @@ def _search(options: dict[str, Any]) -> str:
         return text.plan(xstack.plan(inputs, motion, **options))
     if output is None:
         raise InputError("Name a folder for the results with -o RUN.")
-    return text.candidates(xstack.search(inputs, motion, output=output, overwrite=overwrite, **options), output)
+    table = xstack.search(inputs, motion, output=output, overwrite=overwrite, **options)
+    return text.candidates(table, output) + (f"\n{missed(table.known, output)}" if "known" in options else "")
 
 
 def _recipe(options: dict[str, Any]) -> str:
@@ -132,8 +138,11 @@ def _recipe(options: dict[str, Any]) -> str:
 
 
 def _run(command: str, options: dict[str, Any]) -> str:
+    from xstack.known.text import stacks
     from xstack.present import text
 
+    if command == "stack":
+        return stacks(xstack.stack(options.pop("inputs"), **options), options["output"])
     if command == "search":
         return _search(options)
     if command == "completeness":

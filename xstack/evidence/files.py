@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from xstack.evidence.nulls import kind_of
 from xstack.evidence.results import Result
 from xstack.evidence.thirds import GROUPS, LEAST_SHARE, views_of
 from xstack.jobs import Job
+from xstack.known.catalogue import KNOWN
 from xstack.paths import Location, files_under, is_file, reaching, remove, write_whole
 
 SCORE_COLUMNS = {
@@ -64,11 +66,11 @@ def rows_of(table: QTable) -> list[dict[str, Any]]:
     return [plain(dict(zip(table.colnames, row, strict=True))) for row in Table(table).as_array().tolist()]
 
 
-def _files(result: Result, job: Job) -> Iterator[tuple[str, bytes]]:
+def _files(result: Result, job: Job, gather: Callable) -> Iterator[tuple[str, bytes]]:
     if result.comparison is not None:
         yield SCORES, as_ecsv(_scores(result.comparison, job))
     yield SUMMARY, json.dumps(plain({name: result.table.meta[name] for name in _SUMMARY_KEYS}), indent=1).encode()
-    if "distance" in result.table.colnames:
+    if "orbit_x" in result.table.colnames:
         yield ORBITS, as_ecsv(as_orbits(result.table))
     yield EXPOSURES, as_ecsv(_exposures(job))
     views, attrs = views_of(result.tracks, job.stack), job.cube.attrs
@@ -95,13 +97,17 @@ def _files(result: Result, job: Job) -> Iterator[tuple[str, bytes]]:
         yield bundle_name(row + 1), content
 
 
-def _replace(folder: Location, drafts: Location, names: list[str], digest: str) -> None:
+def _replace(folder: Location, drafts: Location, names: list[str], digest: str, known: QTable | None) -> None:
     """Ids are ranks, so what was derived from other candidates must not stand beside these."""
     with suppress(FileNotFoundError), reaching(folder):
         old = sha256((folder / BUNDLES / MANIFEST).read_bytes())
         if old != digest and is_file(verdicts := folder / "verdicts.csv"):
             folder.fs.mv(verdicts.path, (folder / f"review-of-{old[:8]}.csv").path)
     remove(folder / "report.html")
+    if known is not None:
+        write_whole(folder / KNOWN, as_ecsv(known))
+    elif is_file(folder / KNOWN) and b"xstack_known" in (folder / KNOWN).read_bytes():
+        remove(folder / KNOWN)
     for name in files_under(folder / BUNDLES):
         if _OURS.fullmatch(name.removeprefix(f"{(folder / BUNDLES).path}/")):
             folder.fs.rm_file(name)
@@ -110,15 +116,16 @@ def _replace(folder: Location, drafts: Location, names: list[str], digest: str) 
         folder.fs.mv((drafts / name).path, (folder / BUNDLES / name).path)
 
 
-def write_result(result: Result, job: Job) -> None:
+def write_result(result: Result, job: Job, gather: Callable = gather) -> None:
     """Also puts the hash of the list of hashes, which pins all the evidence, in the table's metadata."""
     folder, drafts, hashes = job.work.root.parent, job.work.folder / BUNDLES, {}
     with job.unchanged_cube(), job.runner.recording(None):
-        for name, content in _files(result, job):
+        for name, content in _files(result, job, gather):
             write_whole(drafts / name, content)
             hashes[name] = sha256(content)
     manifest = "".join(f"{digest}  {name}\n" for name, digest in sorted(hashes.items())).encode()
     write_whole(drafts / MANIFEST, manifest)
     result.table.meta["evidence"] = digest = sha256(manifest)
     job.work.require_owner()
-    write_table(result.table, folder, job.work.folder, lambda: _replace(folder, drafts, [*hashes, MANIFEST], digest))
+    beside = partial(_replace, folder, drafts, [*hashes, MANIFEST], digest, getattr(result.table, "known", None))
+    write_table(result.table, folder, job.work.folder, beside)

@@ -19,6 +19,7 @@ from xstack.evidence.judge import Comparison
 from xstack.evidence.nulls import REAL, trace
 from xstack.evidence.thirds import GROUPS, shows_motion
 from xstack.jobs import Job, provenance
+from xstack.known.label import label
 from xstack.likelihood.window import NoiseModel
 from xstack.motion.metric import metric_of
 from xstack.motion.orbit_space import OrbitSpace
@@ -132,4 +133,8 @@ def search_job(job: Job, find: Callable[[Job], Traced] = trace_whole) -> Result:
     if job.wcs and len(table):
         _add_classes(table, job)
     table.meta.update(provenance(job, summary), **meta, losses=_losses(summary, meta["threshold"]))
+    if job.asked.catalogue:
+        with job.unchanged_cube():
+            table.known = label(table, tracks[rows], model, space, job, job.asked.catalogue)
+        table.meta.update(tasks_run=job.runner.tasks_run, tasks_reused=job.runner.tasks_reused)
     return Result(table, tracks[rows], view_p[rows], model, space, comparison)

@@ -77,6 +77,7 @@ def candidates(table: Any, folder: str) -> str:
     if "distance" in table.colnames:
         formats = {name: spec for name, spec in formats.items() if name not in ("vx", "vy", "flux")}
         formats |= {"distance": ".4g", "distance_low": ".4g", "distance_high": ".4g", "delta": ".4g", "inc": ".1f"}
+    formats |= {"known": ""} if "known" in table.colnames else {}
     lines = [_columns(accepted[:_MOST_ROWS], formats)] if len(accepted) else []
     if len(accepted) > _MOST_ROWS:
         lines.append(f"... and {len(accepted) - _MOST_ROWS} more")
@@ -84,7 +85,7 @@ def candidates(table: Any, folder: str) -> str:
         f"{len(accepted)} accepted above S/N {table.meta['threshold']:.2f}, and {len(table) - len(accepted)} "
         f"flagged: {folder.rstrip('/')}/candidates.ecsv"
     )
-    return "\n".join([*lines[:-1], *_nulls(table.meta["nulls"]), *table.meta["notes"], lines[-1]])
+    return _printable("\n".join([*lines[:-1], *_nulls(table.meta["nulls"]), *table.meta["notes"], lines[-1]]))
 
 
 def _nulls(nulls: dict[str, Any] | None) -> list[str]:

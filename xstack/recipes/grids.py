@@ -42,7 +42,8 @@ def measure_field(field: Field, recipe: Recipe, runner: Runner, *, overwrite: bo
         _forget(folder, recipe, RESULTS)
         return None, True
     claim_grid(folder, recipe, overwrite=overwrite)
-    asked = Measurement.of(field.inputs, field.motion, field.options | field.injection)
+    options = {name: value for name, value in field.options.items() if name not in ("known", "radius")}
+    asked = Measurement.of(field.inputs, field.motion, options | field.injection)
     digest = digest_of(wanted := asked.signature())
     if stored_attrs(folder / GRID).get("digest") == digest and (folder / FAKES).exists():
         with reaching(path := folder / GRID):

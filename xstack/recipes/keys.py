@@ -10,7 +10,7 @@ from typing import Any
 
 from xstack.errors import InputError
 from xstack.paths import Location
-from xstack.settings import Detection, Injection, Reading, Resources, span
+from xstack.settings import Detection, Injection, Matching, Reading, Resources, span
 
 Keys = dict[str, Callable[[Any], Any]]
 LEAST_PATCH = 32
@@ -96,7 +96,7 @@ MOTION |= {"distance": _range, "inclination": _range, "nearest": _number}
 RESOURCES = _keys_of(Resources)
 STEPS: dict[str, Keys] = {
     "ingest": _keys_of(Reading),
-    "search": {**MOTION, **_keys_of(Detection), "patch": _patch},
+    "search": {**MOTION, **_keys_of(Detection), **_keys_of(Matching), "patch": _patch},
     "completeness": _keys_of(Injection),
 }
 SETTINGS: Keys = {name: read for keys in STEPS.values() for name, read in keys.items()}

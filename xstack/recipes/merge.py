@@ -11,6 +11,7 @@ from xstack.candidates.orbit_table import ORBIT_COLUMNS
 from xstack.candidates.table import COLUMNS, Candidates, described
 from xstack.cube.astrometry import Sky, grid_points
 from xstack.cube.stack import Stack
+from xstack.known.label import LABELS
 from xstack.recipes.duplicates import Sightings, leaders
 
 MERGED_COLUMNS = {
@@ -27,6 +28,7 @@ _TYPES = {
     "accepted": bool,
     "extrapolated": bool,
     "motion_class": str,
+    "known": str,
 }
 _ARCSEC_PER_RADIAN = np.degrees(1) * 3600
 
@@ -44,11 +46,12 @@ def coverage(stack: Stack, wcs: str) -> dict[str, Any]:
 
 def _joined(tables: list[QTable], name: str) -> NDArray:
     kind = _TYPES.get(name, float)
+    blank = "" if kind is str else np.nan
     return np.concatenate(
         [
             np.empty(0, kind),
             *(
-                np.asarray(table[name].value, kind) if name in table.colnames else np.full(len(table), np.nan)
+                np.asarray(table[name].value, kind) if name in table.colnames else np.full(len(table), blank)
                 for table in tables
             ),
         ]
@@ -83,6 +86,7 @@ def merge(fields: dict[str, QTable]) -> QTable:
     """Strongest first. A row is one field's measurement, never a mean: overlapping fields may share pixels."""
     names, tables = np.array(list(fields), str), list(fields.values())
     more = ORBIT_COLUMNS if any("distance" in table.colnames for table in tables) else {}
+    more = more | (LABELS if any("known" in table.colnames for table in tables) else {})
     rows = {name: _joined(tables, name) for name in COLUMNS | more}
     field = np.repeat(np.arange(len(tables)), np.array([len(table) for table in tables], int))
     leader = leaders(_on_sky(rows, field, [table.meta["coverage"] for table in tables]))

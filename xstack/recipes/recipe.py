@@ -13,7 +13,7 @@ from xstack.motion.choice import LINE_OPTIONS, ORBIT_OPTIONS, Motion, take_motio
 from xstack.motion.orbits import Orbits
 from xstack.paths import Location, Name, is_local, locate, resolve
 from xstack.recipes.keys import FIELD, RESOURCES, SETTINGS, STEPS, TOP, FileName, blaming, read_keys
-from xstack.settings import Detection, Injection, Reading, Resources, split_options
+from xstack.settings import Detection, Injection, Matching, Reading, Resources, split_options
 
 _FOLDER_NAME = re.compile(r"\w([\w .,+=@()-]*[\w+)-])?")
 _LONGEST_NAME = 200  # bytes
@@ -29,7 +29,7 @@ class Field:
     inputs: list[str]
     motion: Motion
     patch: int  # pixels a side; 0 to search the field whole
-    options: dict[str, Any]  # of Reading and Detection
+    options: dict[str, Any]  # of Reading, Detection and Matching
     injection: dict[str, Any] | None  # None to measure no completeness
 
 
@@ -106,7 +106,8 @@ def _checked(settings: dict[str, Any]) -> tuple[Motion | None, int, dict[str, An
     patch = options.pop("patch", 0)
     injection = {name: options.pop(name) for name in STEPS["completeness"] if name in options}
     wanted = (options.pop("completeness", False) or injection) and injection.get("fakes") != 0
-    split_options(options | (injection if wanted else {}), Reading, Detection, Injection)
+    # A shared radius may go with each field's own orbits.
+    split_options({"known": ""} | options | (injection if wanted else {}), Reading, Detection, Injection, Matching)
     return motion, patch, options, injection if wanted else None
 
 
