@@ -74,7 +74,9 @@ def test_the_gain_comes_from_the_sky_or_the_header(tmp_path, stars, cards, expec
 def test_crowded_passes_keep_fakes_apart_and_uniform(stack):
     random, metric, size = np.random.default_rng(1), metric_of(stack), np.array([150.0, 100.0])
     velocity = random.normal(0, 5, (6000, 2))
-    xy, passes = spread(velocity, np.full(6000, 10.0), size, metric, stack.hours[[0, -1]], random)
+    xy, passes = spread(
+        np.pad(velocity, ((0, 0), (2, 0))), np.full(6000, 10.0), size, metric, stack.hours[[0, -1]], random
+    )
     assert 8 < 6000 / passes.max() < 100
     assert min(kstest(xy[:, axis] / size[axis], "uniform").pvalue for axis in (0, 1)) > 0.01
     paths = (xy @ [1, 1j])[:, None] + (velocity @ [1, 1j])[:, None] * stack.hours

@@ -35,6 +35,10 @@ COLUMNS = {
     "aic": (None, "deviance plus twice the number of parameters; lowest is best within a range"),
     "note": (None, "why there is no fit; empty if there is one"),
 }
+ORBIT_COLUMNS = {
+    "distance_low": (u.au, "least distance of the range"),
+    "distance_high": (u.au, "greatest distance of the range"),
+}
 _FEWEST = 5
 _LEAST_GAIN = 7.0  # In log likelihood over a constant share, which passes it once in about a thousand.
 
@@ -43,12 +47,18 @@ class _NoFit(Exception):
     """The message is the row's note."""
 
 
+def fitted_by(meta: dict) -> str:
+    """What the ranges are of: rate, or for orbits distance."""
+    return str(meta.get("fitted_by", "rate"))
+
+
 def counted(fakes: QTable) -> dict[str, NDArray]:
     """The fakes that count, as bare arrays, with `m` (instrumental if there is no zero point) and `range`."""
     keep = np.asarray(fakes["counted"]) & (np.asarray(fakes["flux"]) > 0)
     rows = {name: np.asarray(fakes[name])[keep] for name in fakes.colnames}
     rows["m"] = (fakes.meta["zero_point"] or 0) - 2.5 * np.log10(rows["flux"], dtype=float)
-    rows["range"] = np.searchsorted(fakes.meta["rate_edges"][1:-1], rows["rate"], side="right")
+    by = fitted_by(fakes.meta)
+    rows["range"] = np.searchsorted(fakes.meta[f"{by}_edges"][1:-1], rows[by], side="right")
     return rows
 
 
@@ -191,12 +201,17 @@ def _fit_forms(m: NDArray, found: NDArray, zero_point: float | None) -> list[dic
 
 
 def fit_curves(fakes: QTable) -> QTable:
-    """A row for each form in each rate range, slowest first, and then in all rates together."""
-    fake, edges, rows = counted(fakes), fakes.meta["rate_edges"], []
+    """A row for each form in each range, lowest first, and then in all ranges together."""
+    by = fitted_by(fakes.meta)
+    fake, edges, rows = counted(fakes), fakes.meta[f"{by}_edges"], []
     parts = [(edges[i], edges[i + 1], False, fake["range"] == i) for i in range(len(edges) - 1)]
     for low, high, everything, chosen in [*parts, (edges[0], edges[-1], True, fake["range"] >= 0)]:
-        shared = {"rate_low": low, "rate_high": high, "all_rates": everything, "n": chosen.sum()}
+        # A range of distance has the rates of its fakes.
+        slowest, fastest = np.quantile(fake["rate"][chosen], (0, 1)) if chosen.any() else (np.nan, np.nan)
+        shared = {"rate_low": slowest, "rate_high": fastest}
+        shared |= {f"{by}_low": low, f"{by}_high": high, "all_rates": everything, "n": chosen.sum()}
         fits = _fit_forms(fake["m"][chosen], fake["recovered"][chosen], fakes.meta["zero_point"])
         rows += [shared | fit | {"form": form} for form, fit in zip(FORMS, fits, strict=True)]
     rates = {name: (u.Unit(fakes.meta["rate_unit"]), COLUMNS[name][1]) for name in ("rate_low", "rate_high")}
-    return described({name: [row.get(name, np.nan) for row in rows] for name in COLUMNS}, COLUMNS | rates)
+    columns = (ORBIT_COLUMNS if by == "distance" else {}) | COLUMNS | rates
+    return described({name: [row.get(name, np.nan) for row in rows] for name in columns}, columns)

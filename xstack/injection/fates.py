@@ -14,8 +14,10 @@ from xstack.candidates.vet import Flag, names
 from xstack.cube.stack import Stack
 from xstack.injection.field import on_detector
 from xstack.injection.proposal import snr_per_count
+from xstack.injection.view import sway
 from xstack.likelihood.codes import FULL_ROOT
-from xstack.motion.paths import positions
+from xstack.motion.linear import LineSpace
+from xstack.motion.paths import basis, positions, speed
 from xstack.stages import Context, Found, batches, refine_tracks
 from xstack.tasks import Runner
 from xstack.workspace import Arrays
@@ -25,7 +27,6 @@ _FAKES_PER_TASK = 128
 _DOUBT = 1.2  # Refinement may raise the S/N in the likelihood images by up to this.
 _NOTABLE_LOSS = 0.1  # of a track's information
 MEASURED = ("state", "snr", "flux", "flux_err")
-FATE = np.dtype([("lost_at", "U16"), ("coverage", "f8"), ("state", "f8", 4), *((name, "f8") for name in MEASURED[1:])])
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class _Probe:
 
 def _seen(stack: Stack, states: NDArray) -> NDArray:
     """(track, exposure): whether it is on the detector."""
-    places = (states[:, :2] + states[:, 2:] * hour for hour in stack.hours)
+    places = (states @ matrix.T for matrix in basis(stack))
     return np.column_stack([on_detector(stack, index, xy) for index, xy in enumerate(places)])
 
 
@@ -46,18 +47,14 @@ def match(stack: Stack, states: NDArray, seen: NDArray, tracks: NDArray) -> NDAr
     best = np.full(len(states), -1)
     if len(tracks) == 0:
         return best
-    ends = stack.hours[last := np.column_stack([seen.argmax(axis=1), -1 - seen[:, ::-1].argmax(axis=1)])]
-    limit = MATCH_FWHM * stack.fwhm + np.hypot(*states[:, 2:].T) * np.median(stack.exposure_h) / 2
-    for hour in np.unique(ends[:, 0]):
-        group = np.flatnonzero((ends[:, 0] == hour) & seen.any(axis=1))
-        tree = KDTree(tracks["state"][:, :2] + tracks["state"][:, 2:] * hour)
-        for k, near in zip(
-            group, tree.query_ball_point(states[group, :2] + states[group, 2:] * hour, limit[group]), strict=True
-        ):
+    ends, matrices = np.column_stack([seen.argmax(axis=1), -1 - seen[:, ::-1].argmax(axis=1)]), basis(stack)
+    limit = MATCH_FWHM * stack.fwhm + speed(states) * np.median(stack.exposure_h) / 2
+    for first in np.unique(ends[:, 0]):
+        group = np.flatnonzero((ends[:, 0] == first) & seen.any(axis=1))
+        tree = KDTree(tracks["state"] @ matrices[first].T)
+        for k, near in zip(group, tree.query_ball_point(states[group] @ matrices[first].T, limit[group]), strict=True):
             if near:
-                miss = np.linalg.norm(positions(tracks["state"][near] - states[k], stack)[:, last[k]], axis=2).max(
-                    axis=1
-                )
+                miss = np.linalg.norm(matrices[ends[k]] @ (tracks["state"][near] - states[k]).T, axis=1).max(axis=0)
                 best[k] = near[miss.argmin()] if miss.min() < limit[k] else -1
     return best
 
@@ -66,7 +63,7 @@ def _probe(context: Context, task: _Probe) -> Arrays:
     """Look where each fake is known to be: the S/N that refinement gives there, and each exposure's weight."""
     night, stack = context.night, context.images.model.stack
     tracks, weights = np.zeros(len(task.states), track_dtype(stack)), np.empty((len(task.states), len(stack)))
-    reach = 3 * night.sigma + np.abs(task.states[:, 2:]).max() * night.exposure_h.max() / 2
+    reach = 3 * night.sigma + np.abs(task.states[:, 2:4]).max() * night.exposure_h.max() / 2
     for k, cutouts in enumerate(cutouts_along(context.images, task.states, reach)):
         middle = cutouts.values.reshape(len(stack), -1)[:, cutouts.values.size // len(stack) // 2]
         weights[k] = ((middle >> 8) / FULL_ROOT) ** 2 / (1 if stack.differenced else 1 - stack.share)
@@ -87,8 +84,9 @@ def _probe(context: Context, task: _Probe) -> Arrays:
 
 def _overshadowed(stack: Stack, states: NDArray, snr: NDArray, followed: NDArray) -> NDArray:
     """Whether stronger tracks, which are erased first, cover a notable part of each fake."""
-    speeds = np.hypot(*np.concatenate([states, followed["state"]])[:, 2:].T)
-    reach = 2 * speeds.max(initial=0) * np.abs(stack.hours).max() + followed["radius"].max(initial=0)
+    both = np.concatenate([states, followed["state"]])
+    reach = 2 * (speed(both) * np.abs(stack.hours).max() + sway(both, stack)).max(initial=0)
+    reach += followed["radius"].max(initial=0)
     tree, hidden = KDTree(followed["state"][:, :2]), np.zeros(len(states), bool)
     for k, state in enumerate(states):
         near = followed[tree.query_ball_point(state[:2], reach)]
@@ -114,7 +112,7 @@ def _why_unseen(found: Found, fakes: NDArray, seen: NDArray, runner: Runner) -> 
         np.concatenate([each[name] for each in results])[np.concatenate(parts).argsort()]
         for name in ("snr", "clipped", "weight", "count")
     )
-    ideal = fakes["flux"] * snr_per_count(model) * np.sqrt(design.metric.kept_at(np.hypot(*states[:, 2:].T)))
+    ideal = fakes["flux"] * snr_per_count(model) * np.sqrt(design.metric.kept_at(speed(states)))
     coverage = seen @ stack.share
     snr = np.where(np.isnan(snr), ideal * np.sqrt(weight), snr)
 
@@ -125,7 +123,7 @@ def _why_unseen(found: Found, fakes: NDArray, seen: NDArray, runner: Runner) -> 
     merged[~faint] = _overshadowed(stack, states[~faint], np.minimum(snr, clipped)[~faint], found.followed)
     causes = {
         "off_field": seen.sum(axis=1) < stack.least_exposures,
-        "outside_bank": design.space.outside(fakes),
+        "outside_bank": isinstance(design.space, LineSpace) and design.space.outside(fakes),  # Orbits are drawn inside.
         "masked": (count < stack.least_exposures) | (faint & would_pass(weight, coverage)),
         "off_field ": faint & would_pass(np.minimum(weight, coverage), 1.0) & (coverage < 1 - _NOTABLE_LOSS),
         "threshold": faint,
@@ -144,8 +142,10 @@ def _is_real(fakes: NDArray, tracks: NDArray, threshold: float) -> NDArray:
 
 
 def judge(found: Found, fakes: NDArray, runner: Runner) -> NDArray:
-    """Each fake's `FATE`: where it was lost, the share of its information on the field, and its track, if any."""
-    stack, tracks, fates = found.context.images.model.stack, found.tracks, np.zeros(len(fakes), FATE)
+    """Each fake's fate: where it was lost, the share of its information on the field, and its track, if any."""
+    stack, tracks = found.context.images.model.stack, found.tracks
+    measured = [(name, "f8", tracks.dtype[name].shape) for name in MEASURED]
+    fates = np.zeros(len(fakes), [("lost_at", "U16"), ("coverage", "f8"), *measured])
     seen = _seen(stack, fakes["state"])
     accepted = np.flatnonzero(tracks["flags"] == 0)
     rows = np.append(accepted, -1)[match(stack, fakes["state"], seen, tracks[accepted])]

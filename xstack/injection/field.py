@@ -10,6 +10,7 @@ from scipy.spatial import ConvexHull
 from xstack.cube.stack import Stack
 
 _SAMPLES, _MOST_EXPOSURES = 200, 128  # along each side of the map of depth; and in it
+_HALF = 0.499
 
 
 def on_detector(stack: Stack, index: int, xy: NDArray) -> NDArray:
@@ -54,8 +55,13 @@ class Field:
         """The middles of the cells of a grid that lie in the field, and the least depth there."""
         xy = self.corner + (np.indices((_SAMPLES, _SAMPLES)).reshape(2, -1).T + 0.5) / _SAMPLES * self.size
         depth = self._depth(xy)
-        least = 0.499 * float(np.quantile(depth, 0.5, weights=depth, method="inverted_cdf"))
+        least = _HALF * float(np.quantile(depth, 0.5, weights=depth, method="inverted_cdf"))
         return xy[depth >= least], least
+
+    @property
+    def depth(self) -> float:
+        """The share of the information that a typical pixel holds. It is low where the pointing moves."""
+        return self._map[1] / _HALF
 
     def holds(self, xy: NDArray) -> NDArray:
         return self._depth(xy) >= self._map[1]

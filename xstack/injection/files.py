@@ -10,9 +10,8 @@ from xstack.candidates.table import as_ecsv
 from xstack.cube.astrometry import Sky
 from xstack.errors import InputError
 from xstack.injection import ossos
-from xstack.injection.field import Field
 from xstack.injection.grid import as_zarr
-from xstack.motion.linear import Sector
+from xstack.injection.populations import Lines, Population
 from xstack.paths import Location, remove, write_whole
 from xstack.workspace import Workspace
 
@@ -33,7 +32,10 @@ class Results(NamedTuple):
     survey: dict[str, str]  # OSSOS files, by name
 
 
-def survey_files(fakes: QTable, curves: QTable, field: Field, sector: Sector, band: str) -> dict[str, str]:
+def survey_files(fakes: QTable, curves: QTable, population: Population, band: str) -> dict[str, str]:
+    field, sector = population.field, population.sector
+    if not isinstance(population, Lines):
+        raise InputError("They give an efficiency by rate, and an orbit search's depends on distance and inclination.")
     if not sector.wcs:
         raise InputError("The exposures have no WCS.")
     (corners, fill), sky = field.outline(), Sky(sector.wcs)

@@ -39,7 +39,8 @@ class Trial:
     def search(self, fakes: NDArray, runner: Runner, scratch: Location) -> Arrays:
         model = self.model
         if self.variance_per_count is not None:
-            model = replace(model, stack=with_fakes(model.stack, fakes, self.variance_per_count))
+            view = with_fakes(model.stack, fakes, self.variance_per_count, self.plan.design.space)
+            model = replace(model, stack=view)
         return {"fates": judge(trace_tracks(model, self.plan, runner, scratch), fakes, runner)}
 
 

@@ -9,32 +9,25 @@ from numpy.typing import NDArray
 from xstack.engine.plan import Design
 from xstack.errors import InputError
 from xstack.injection.field import Field
-from xstack.injection.spacing import spread
+from xstack.injection.populations import Population
+from xstack.injection.spacing import Curved, spread
 from xstack.likelihood.window import NoiseModel
-from xstack.motion.linear import Velocities
+from xstack.motion.paths import state_size
 from xstack.settings import Injection
 
 STEP_MAG = 0.1  # Ranges that xstack chooses end on multiples of this, so that grids share their cells.
 _BRIGHTER, _FAINTER = 2.0, 1.0  # magnitudes from the predicted limit
 _SNR_RANGE = (1e-3, 1e7)
-# `state` is (x, y, vx, vy) in the stack's indices, and `key` seeds the photon noise.
-FAKE = np.dtype(
-    [
-        ("state", "f8", 4),
-        ("flux", "f8"),
-        ("amplitude", "f8"),
-        ("period", "f8"),
-        ("phase", "f8"),
-        ("key", "u8"),
-        ("pass", "i8"),
-    ]
-)
+_MOST_LINES, _MOST_PLACES = 2e6, 2e7  # drawn at once. An orbit takes memory for its place in each exposure.
 
 
-def ring_of(design: Design) -> Velocities:
-    if not isinstance(ring := design.space.parts[0], Velocities):
-        raise InputError("Completeness is measured only for straight lines.")
-    return ring
+def fake_dtype(size: int) -> np.dtype:
+    """`state` is a track's, of `size` values, in the stack's indices. `key` seeds the photon noise."""
+    light = [(name, "f8") for name in ("flux", "amplitude", "period", "phase")]
+    return np.dtype([("state", "f8", (size,)), *light, ("key", "u8"), ("pass", "i8")])
+
+
+FAKE = fake_dtype(4)  # on a straight line
 
 
 def snr_per_count(model: NoiseModel) -> float:
@@ -81,7 +74,8 @@ def asked_brightness(asked: Injection, zero_point: float | None) -> Brightness |
 
 def around_the_limit(model: NoiseModel, design: Design, zero_point: float | None) -> Brightness:
     """From below the ideal limit to well above the one that trailing and the static sky leave to most tracks."""
-    velocity, _ = design.space.parts[0].sample(np.repeat(np.linspace(0.1, 0.9, 5)[:, None], 2, axis=1), 0)
+    unit = np.repeat(np.linspace(0.1, 0.9, 5)[:, None], 2, axis=1)
+    velocity = np.concatenate([part.sample(unit, 0)[0] for part in design.space.parts])
     speed, limit = np.hypot(*velocity.T), design.threshold / snr_per_count(model)
     left = float((np.sqrt(design.metric.kept_at(speed)) * design.metric.untrailed_efficiency(speed)).min())
     return Brightness.covering(limit * 10 ** (-0.4 * _FAINTER), limit / left * 10 ** (0.4 * _BRIGHTER), zero_point)
@@ -89,20 +83,19 @@ def around_the_limit(model: NoiseModel, design: Design, zero_point: float | None
 
 @dataclass(frozen=True)
 class Proposal:
-    """Uniform in magnitude, rate, direction, position, amplitude and period."""
+    """Uniform in magnitude, position, amplitude and period, with the motions of a population."""
 
     asked: Injection
     brightness: Brightness
-    field: Field
+    population: Population
     design: Design
 
     def describe(self) -> dict[str, Any]:
-        asked, sector = self.asked, ring_of(self.design).sector
+        asked = self.asked
         return {
             "distribution": "uniform in each, and in the logarithm of flux",
             self.brightness.axis: [self.brightness.low, self.brightness.high],
-            "rate": [float(sector.low), float(sector.high)],
-            "angle": np.degrees([sector.start, sector.start + sector.width]).round(9).tolist(),
+            **self.population.describe(),
             "amplitude": list(asked.amplitude or (0.0, 0.0)),
             "period": list(asked.period),
             "fakes": asked.fakes,
@@ -111,7 +104,7 @@ class Proposal:
 
     def draw(self, model: NoiseModel) -> NDArray:
         """The fakes, in order of their passes."""
-        asked, field, velocities = self.asked, self.field, ring_of(self.design)
+        asked, population, field, stack = self.asked, self.population, self.population.field, model.stack
         with np.errstate(over="ignore"):
             faintest, brightest = np.sort(self.brightness.flux_at(np.arange(2))) * snr_per_count(model)
         if not (_SNR_RANGE[0] < brightest < _SNR_RANGE[1]):
@@ -122,24 +115,27 @@ class Proposal:
         # The whole box is filled, to keep positions uniform. Those that fall outside the field are then dropped.
         random, passes = np.random.default_rng(asked.seed), 0
         parts: list[NDArray] = []
+        curved = Curved(stack, Field(stack).depth) if state_size(stack) > 4 else None
+        most = _MOST_PLACES // len(stack) if curved else _MOST_LINES
         while (missing := asked.fakes - sum(map(len, parts))) > 0:
-            count = int(min((missing + 5 * np.sqrt(missing) + 5) * field.size.prod() / field.area, 2e6))
-            unit, fakes = random.random((6, count)), np.zeros(count, FAKE)
+            count = int(
+                min((missing + 5 * np.sqrt(missing) + 5) * field.size.prod() / field.area / population.possible, most)
+            )
+            unit, fakes = random.random((6, count)), np.zeros(count, fake_dtype(state_size(stack)))
             fakes["flux"], fakes["phase"] = self.brightness.flux_at(unit[0]), unit[1]
             fakes["amplitude"] = np.interp(unit[2], (0, 1), asked.amplitude or (0, 0))
             fakes["period"], fakes["key"] = np.interp(unit[3], (0, 1), asked.period), random.integers(2**63, size=count)
-            velocity, _ = velocities.sample(unit[4:].T, 0)
-            peak = fakes["flux"] * snr_per_count(model) * 10 ** (0.2 * fakes["amplitude"])
-            xy, fakes["pass"] = spread(
-                velocity, peak, field.size, self.design.metric, model.stack.hours[[0, -1]], random
+            states, at = population.draw(unit[4:].T, random)
+            if not (some := np.isfinite(states[:, 0])).any():
+                continue
+            peak, xy = fakes["flux"] * snr_per_count(model) * 10 ** (0.2 * fakes["amplitude"]), np.zeros((count, 2))
+            xy[some], fakes["pass"][some] = spread(
+                states[some], peak[some], field.size, self.design.metric, stack.hours[[0, -1]], random, curved
             )
-            fakes["state"] = np.column_stack([xy + field.corner, velocity])
+            fakes["state"] = at(xy + field.corner)
             fakes["pass"] += passes
-            passes = fakes["pass"][-1] + 1
-            parts.append(fakes[field.holds(fakes["state"][:, :2])][:missing])
+            passes = fakes["pass"].max() + 1
+            parts.append(fakes[some & field.holds(population.places(fakes["state"]))][:missing])
         fakes = np.concatenate(parts)
         fakes["pass"] = np.unique(fakes["pass"], return_inverse=True)[1]
-        # North and the scale vary over the field, and each fake keeps the rate and direction that it drew.
-        local = velocities.sector.matrices(fakes["state"][:, :2] + model.stack.origin)
-        fakes["state"][:, 2:] = np.linalg.solve(local, velocities.matrices[4] @ fakes["state"][:, 2:, None])[..., 0]
         return fakes

@@ -21,18 +21,20 @@ from xstack.evidence.files import rows_of
 from xstack.evidence.nulls import trace
 from xstack.evidence.results import compared
 from xstack.injection import grid as grids
+from xstack.injection.axes import Axis, even_axis
 from xstack.injection.curves import fit_curves
 from xstack.injection.field import Field
 from xstack.injection.files import RESULTS, Results, of_one_search, survey_files, write_results
 from xstack.injection.passes import Trial, run_passes
 from xstack.injection.photons import variance_per_count
 from xstack.injection.planted import read_planted
-from xstack.injection.proposal import FAKE, Brightness, Proposal, around_the_limit, asked_brightness, ring_of
+from xstack.injection.populations import Population, population_of
+from xstack.injection.proposal import FAKE, Brightness, Proposal, around_the_limit, asked_brightness
 from xstack.injection.table import make_table
 from xstack.jobs import Job, Search, Source, open_job, provenance
 from xstack.likelihood.window import NoiseModel
 from xstack.motion.choice import Motion
-from xstack.motion.linear import Sector
+from xstack.motion.orbits import Orbits
 from xstack.paths import Name, is_file, locate
 from xstack.settings import Detection, Injection, Reading, Resources, split_options
 from xstack.stages import measure_noise
@@ -40,6 +42,15 @@ from xstack.stages import measure_noise
 _AFTER_SUBTRACTION = (
     "The fakes were added to difference images, so the grid leaves out whatever the subtraction upstream lost. "
     "To include that, insert fakes before it and give their table with --planted."
+)
+_LEAVING = (
+    "The grid is for objects that are in the field at MJD {:.3f}. "
+    "{:.0%} of the fakes lose over {:.0%} of their information by leaving it, and that loss is included."
+)
+_MOSTLY = 0.75
+_PLANTED_ORBITS = (
+    "--planted takes fakes on straight lines, which an orbit search does not follow. "
+    "Search them with --rate, or leave out --planted to have fakes drawn on orbits."
 )
 _NO_GAIN = "The gain of {} exposures is unknown, so the fakes have no photon noise there. Give it with --gain."
 
@@ -54,6 +65,8 @@ class Measurement:
     @classmethod
     def of(cls, source: Source, motion: Motion, options: dict[str, Any]) -> "Measurement":
         injection, *_ = split_options(options, Injection, Reading, Detection, Resources)
+        if injection.planted is not None and isinstance(motion, Orbits):
+            raise InputError(_PLANTED_ORBITS)
         if not (
             injection.planted is None or isinstance(injection.planted, Table) or is_file(locate(injection.planted))
         ):
@@ -87,20 +100,20 @@ def _planted_fakes(job: Job, source: Any) -> tuple[NDArray, NDArray]:
     return fakes, rows["name"]
 
 
-def _axes(table: QTable, brightness: Brightness, sector: Sector, field: Field) -> tuple[list[grids.Axis], NDArray]:
+def _axes(table: QTable, brightness: Brightness, population: Population) -> tuple[list[Axis], NDArray]:
     """The grid's axes, and each fake's value on them."""
-    start, width = np.degrees([sector.start, sector.width])
-    axes = [
-        grids.brightness_axis(brightness),
-        grids.even_axis("rate", "arcsec/h" if sector.in_arcsec else "pix/h", sector.low, sector.high, grids.RATES),
-        grids.even_axis("angle", "deg", start, start + width, grids.DIRECTIONS),
-        *(grids.even_axis(f"field_{name}", "", 0, 1, grids.PLACES) for name in "yx"),
-    ]
+    field = population.field
     xy = np.column_stack([table["x"].value, table["y"].value]) - field.stack.origin
     across, down = ((xy - field.corner) / field.size).T
     across[~field.holds(xy) & (across >= 0) & (across <= 1)] = -1  # A gap in the box is beyond the field too.
-    angle = (table["angle"].value - start + 180 - width / 2) % 360 + start - 180 + width / 2
-    return axes, np.array([table[brightness.axis], table["rate"].value, angle, down, across])
+    axes, values = zip(
+        (grids.brightness_axis(brightness), table[brightness.axis]),
+        *population.axes(table),
+        (even_axis("field_y", "", 0, 1, grids.PLACES), down),
+        (even_axis("field_x", "", 0, 1, grids.PLACES), across),
+        strict=True,
+    )
+    return list(axes), np.array(values)
 
 
 def _field_summary(field: Field, wcs: str) -> dict[str, Any]:
@@ -116,6 +129,8 @@ def _field_summary(field: Field, wcs: str) -> dict[str, Any]:
 def _cautions(table: QTable, job: Job) -> Iterator[str]:
     if outside := int((~table["counted"]).sum()):
         yield f"{outside} of the {len(table)} fakes lie beyond the field or the ranges, and are left out of the fits."
+    if "distance" in table.colnames and (left := float(np.mean(table["coverage"] < _MOSTLY))) > 0.05:
+        yield _LEAVING.format(table.meta["mjd_utc"], left, 1 - _MOSTLY)
     ratios = (table["found_flux"] / table["flux"])[table["found_snr"] > 1.5 * table.meta["threshold"]]
     if table.meta["proposal"] is None and len(ratios) >= 5 and abs(np.log(ratio := np.median(ratios))) > 0.15:
         yield f"The planted fakes were found {ratio:.2f} times as bright as their table says. Check its zero point."
@@ -137,7 +152,7 @@ def _with_threshold(job: Job, model: NoiseModel) -> tuple[Job, Cuts]:
 
 def measure(job: Job, asked: Measurement) -> Results:
     injection, stack, zero_point = asked.injection, job.stack, job.zero_point
-    brightness, field = asked_brightness(injection, zero_point), Field(stack)
+    brightness = asked_brightness(injection, zero_point)
     notes, described, names, variance = [], None, None, None
     if injection.planted is not None:
         fakes, names = _planted_fakes(job, injection.planted)
@@ -145,18 +160,19 @@ def measure(job: Job, asked: Measurement) -> Results:
     with job.unchanged_cube():
         model = measure_noise(stack, job.runner)
         job, cuts = _with_threshold(job, model)
-        trial = Trial(model, plan := job.plan(1, cuts), None, job.runner.resources)
+        space = (plan := job.plan(1, cuts)).design.space
+        trial = Trial(model.along(space.bends), plan, None, job.runner.resources)
+        population = population_of(space, trial.model.stack, job.wcs)
         brightness = brightness or around_the_limit(trial.model, plan.design, zero_point)
         if injection.planted is None:
-            proposal = Proposal(injection, brightness, field, plan.design)
+            proposal = Proposal(injection, brightness, population, plan.design)
             fakes, described = proposal.draw(trial.model), proposal.describe()
             variance = variance_per_count(job.cube, stack, injection.gain)
             notes += [_AFTER_SUBTRACTION] * stack.differenced
             notes += [] if variance.all() else [_NO_GAIN.format((variance == 0).sum())]
         fates = run_passes(job, replace(trial, variance_per_count=variance), fakes)
-    sector = ring_of(plan.design).sector
-    table = make_table(fakes, fates, trial.model, sector, zero_point)
-    axes, values = _axes(table, brightness, sector, field)
+    table = make_table(fakes, fates, trial.model, population, zero_point)
+    axes, values = _axes(table, brightness, population)
     table["counted"][:] = np.all([axis.holds(row) for axis, row in zip(axes, values, strict=True)], axis=0)
     if names is not None:
         table["id"] = table["id"].copy(data=names)
@@ -164,12 +180,15 @@ def measure(job: Job, asked: Measurement) -> Results:
     table.meta.update(
         provenance(job, plan.summary), threshold=cuts.floor, settings=asked.settings, proposal=described, notes=notes
     )
-    table.meta.update(_field_summary(field, job.wcs), axis=brightness.axis, passes=int(fakes["pass"][-1]) + 1)
-    table.meta.update(rate_unit=axes[1].unit, rate_edges=axes[1].edges.tolist(), mjd_utc=stack.epoch_mjd_utc)
+    table.meta.update(_field_summary(population.field, job.wcs), axis=brightness.axis, fitted_by=axes[1].name)
+    table.meta.update(passes=int(fakes["pass"][-1]) + 1, mjd_utc=float(table["mjd_utc"][0]))
+    for axis in axes:
+        if axis.name in ("rate", axes[1].name):
+            table.meta.update({f"{axis.name}_unit": axis.unit, f"{axis.name}_edges": axis.edges.tolist()})
     notes += _cautions(table, job)
     curves = fit_curves(table)
     try:
-        survey = survey_files(table, curves, field, sector, injection.band)
+        survey = survey_files(table, curves, population, injection.band)
     except InputError as error:
         survey = {}
         notes.append(f"No OSSOS files were made. {error}")

@@ -4,13 +4,17 @@ A fake is tried at random places until it fits. Distances wrap around the box, s
 other, and each fake's position is exactly uniform however full the pass becomes.
 """
 
+from functools import partial
 from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from xstack.cube.stack import Stack
+from xstack.injection.view import sway
 from xstack.motion.metric import Metric
+from xstack.motion.paths import speed
 from xstack.simd import kernel
 
 _TRIES = 300
@@ -18,6 +22,14 @@ _APART, _APART_PER_DEX = 9.0, 3.0  # sigmas of the PSF: as far as peeling and ve
 _MOST_TAKEN = 0.05  # S/N that one fake's imprint on the static sky may take from another
 _MOST_JOINED = 0.64  # of the information, that one track may find on two fakes together
 _WINGS = 1.3  # Real PSFs overlap as a Gaussian this much wider does.
+_SNR, _ROOM, _REACH, _SWAY, _STATE = range(5)  # the columns of a fake's row
+
+
+class Curved(NamedTuple):
+    """What more is needed for orbits."""
+
+    stack: Stack
+    depth: float  # the share of the information from which a pixel's static sky is made
 
 
 class _Rules(NamedTuple):
@@ -26,23 +38,54 @@ class _Rules(NamedTuple):
     first_h: float
     last_h: float
     sigma: float
-    static: bool
-    fastest: float  # px/h, of the bank
+    most_taken: float  # infinite with no static sky
+    common: NDArray  # the velocity at the middle of the bank
+    fastest: float  # px/h from that, to its edge
     visits: NDArray  # pairs of times near which much of the information lies
+    bends: NDArray  # (time, (x, y), value)
 
 
 @kernel
-def _through_the_sky(dx: float, dy: float, own: NDArray, other: NDArray, rules: _Rules) -> float:
+def _closest(x: float, y: float, vx: float, vy: float, first: float, last: float) -> float:
+    """The square of the least distance from the origin of a point that moves in a line from one time to another."""
+    time = min(max(-(x * vx + y * vy) / (vx * vx + vy * vy + 1e-30), first), last)
+    return (x + vx * time) ** 2 + (y + vy * time) ** 2
+
+
+@kernel
+def _path(x: float, y: float, state: NDArray, rules: _Rules) -> NDArray:
+    """(time, (x, y)), with its line moved to start at (x, y)."""
+    path = np.empty((len(rules.hours), 2))
+    for i in range(len(path)):
+        path[i, 0], path[i, 1] = x + state[2] * rules.hours[i], y + state[3] * rules.hours[i]
+        for k in range(4, len(state)):
+            path[i, 0] += state[k] * rules.bends[i, 0, k - 4]
+            path[i, 1] += state[k] * rules.bends[i, 1, k - 4]
+    return path
+
+
+@kernel
+def _meet(apart: NDArray, room: float) -> bool:
+    """Whether a path comes within `room` of the origin."""
+    for i in range(len(apart) - 1):
+        x, y = apart[i, 0], apart[i, 1]
+        if _closest(x, y, apart[i + 1, 0] - x, apart[i + 1, 1] - y, 0.0, 1.0) < room**2:
+            return True
+    return False
+
+
+@kernel
+def _through_the_sky(ours: NDArray, other: NDArray, rules: _Rules) -> float:
     """How much two tracks overlap when every exposure of one is set against every exposure of the other."""
-    width, total = (2 * _WINGS * rules.sigma) ** 2, 0.0
-    speed = other[0] ** 2 + other[1] ** 2 + 1e-30
-    for i in range(len(rules.hours)):
-        x, y = dx + own[0] * rules.hours[i], dy + own[1] * rules.hours[i]
-        hour = min(max((x * other[0] + y * other[1]) / speed, rules.first_h), rules.last_h)
-        if (x - other[0] * hour) ** 2 + (y - other[1] * hour) ** 2 < 12 * width:
-            for j in range(len(rules.hours)):
-                square = (x - other[0] * rules.hours[j]) ** 2 + (y - other[1] * rules.hours[j]) ** 2
-                total += rules.share[i] * rules.share[j] * np.exp(-square / width)
+    width, total, state = (2 * _WINGS * rules.sigma) ** 2, 0.0, other[_STATE:]
+    theirs, near = _path(0.0, 0.0, state, rules), (np.sqrt(12 * width) + other[_SWAY]) ** 2
+    for i in range(len(ours)):
+        x, y = ours[i, 0], ours[i, 1]
+        if _closest(x, y, -state[2], -state[3], rules.first_h, rules.last_h) < near:
+            for j in range(len(theirs)):
+                square = (x - theirs[j, 0]) ** 2 + (y - theirs[j, 1]) ** 2
+                if square < 40 * width:
+                    total += rules.share[i] * rules.share[j] * np.exp(-square / width)
     return total
 
 
@@ -56,13 +99,13 @@ def _share_near(hour: float, drift: float, rules: _Rules) -> float:
 
 
 @kernel
-def _joinable(dx: float, dy: float, own: NDArray, other: NDArray, rules: _Rules) -> bool:
+def _joinable(dx: float, dy: float, own: NDArray, other: NDArray, sway: float, rules: _Rules) -> bool:
     """Whether a track through one fake in one visit and the other in another would rival their own."""
     for k in range(len(rules.visits)):
         first, second = rules.visits[k, 0], rules.visits[k, 1]
         vx = (dx + own[0] * first - other[0] * second) / (first - second)
         vy = (dy + own[1] * first - other[1] * second) / (first - second)
-        if np.hypot(vx, vy) < rules.fastest:
+        if np.hypot(vx - rules.common[0], vy - rules.common[1]) < rules.fastest + 2 * sway / abs(first - second):
             ours = _share_near(first, np.hypot(vx - own[0], vy - own[1]), rules)
             if ours + _share_near(second, np.hypot(vx - other[0], vy - other[1]), rules) > _MOST_JOINED:
                 return True
@@ -71,14 +114,18 @@ def _joinable(dx: float, dy: float, own: NDArray, other: NDArray, rules: _Rules)
 
 @kernel
 def _disturb(dx: float, dy: float, own: NDArray, other: NDArray, rules: _Rules) -> bool:
-    """For two fakes (dx, dy) apart at the epoch, each given as (vx, vy, S/N, room, reach)."""
-    if dx * dx + dy * dy > (own[4] + other[4]) ** 2:
+    """For the rows of two fakes that are placed (dx, dy) apart."""
+    if dx * dx + dy * dy > (own[_REACH] + other[_REACH]) ** 2:
         return False
-    vx, vy = own[0] - other[0], own[1] - other[1]
-    hour = min(max(-(dx * vx + dy * vy) / (vx * vx + vy * vy + 1e-30), rules.first_h), rules.last_h)
-    if np.hypot(dx + vx * hour, dy + vy * hour) < own[3] + other[3] or _joinable(dx, dy, own, other, rules):
+    a, b, room, sway = own[_STATE:], other[_STATE:], own[_ROOM] + other[_ROOM], own[_SWAY] + other[_SWAY]
+    dx, dy = dx + (a[0] - b[0]), dy + (a[1] - b[1])
+    near = _closest(dx, dy, a[2] - b[2], a[3] - b[3], rules.first_h, rules.last_h) < (room + sway) ** 2
+    if near and (sway == 0 or _meet(_path(dx, dy, a - b, rules), room)):
         return True
-    return rules.static and max(own[2], other[2]) * _through_the_sky(dx, dy, own, other, rules) > _MOST_TAKEN
+    if _joinable(dx, dy, a[2:4], b[2:4], sway, rules):
+        return True
+    snr = max(own[_SNR], other[_SNR])
+    return snr > rules.most_taken and snr * _through_the_sky(_path(dx, dy, a, rules), other, rules) > rules.most_taken
 
 
 @kernel
@@ -115,9 +162,15 @@ def _place(fakes: NDArray, size: NDArray, cells: NDArray, rules: _Rules, random:
     return xy, passes
 
 
-def _rules(metric: Metric, ends_h: NDArray, fastest: float) -> _Rules:
-    static, none = bool(metric.kept.min() < 1), np.empty((0, 2))
-    rules = _Rules(metric.hours, metric.share, float(ends_h[0]), float(ends_h[1]), metric.sigma, static, fastest, none)
+def _rules(metric: Metric, ends_h: NDArray, velocity: NDArray, curved: Curved | None) -> _Rules:
+    taken, common = _MOST_TAKEN if metric.kept.min() < 1 else np.inf, np.zeros(2)
+    bends = np.zeros((len(metric.hours), 2, 0))
+    if curved:  # Orbits share most of their motion, so their bank is far smaller than their speeds.
+        taken, common = taken * curved.depth, (velocity.max(axis=0) + velocity.min(axis=0)) / 2
+        bends = np.apply_along_axis(partial(np.interp, metric.hours, curved.stack.hours), 0, curved.stack.bends[:, 0])
+    fastest, (first_h, last_h) = float(np.hypot(*(velocity - common).T).max()) + 4 * metric.margin, ends_h.tolist()
+    visits, bends = np.empty((0, 2)), np.ascontiguousarray(bends)
+    rules = _Rules(metric.hours, metric.share, first_h, last_h, metric.sigma, taken, common, fastest, visits, bends)
     times = np.quantile(metric.hours, (np.arange(6) + 0.5) / 6, weights=metric.share, method="inverted_cdf")
     # Where times are evenly spread, no track can leave one fake for another and keep much of both.
     pairs = [
@@ -130,12 +183,19 @@ def _rules(metric: Metric, ends_h: NDArray, fastest: float) -> _Rules:
 
 
 def spread(
-    velocity: NDArray, snr: NDArray, size: NDArray, metric: Metric, ends_h: NDArray, random: np.random.Generator
+    states: NDArray,
+    snr: NDArray,
+    size: NDArray,
+    metric: Metric,
+    ends_h: NDArray,
+    random: np.random.Generator,
+    curved: Curved | None = None,
 ) -> tuple[NDArray, NDArray]:
-    """Each fake's (x, y) in a box of `size`, and its pass. `ends_h` are the first and last times."""
-    speed, wings = np.hypot(*velocity.T), 2 * _APART_PER_DEX * np.log10(np.maximum(snr / 10, 1))
-    rules = _rules(metric, ends_h, float(speed.max()) + 4 * metric.margin)
-    room = (metric.sigma * (_APART + wings) + speed * metric.exposure_h) / 2
-    reach = speed * np.abs(ends_h).max() + room + rules.fastest * np.abs(np.diff(rules.visits)).max(initial=0) / 2
+    """Each track's shift (x, y) into a box of `size`, and its pass. `ends_h` are the first and last times."""
+    speeds, wings = speed(states), 2 * _APART_PER_DEX * np.log10(np.maximum(snr / 10, 1))
+    rules, aside = _rules(metric, ends_h, states[:, 2:4], curved), sway(states, curved.stack) if curved else 0 * snr
+    room = (metric.sigma * (_APART + wings) + speeds * metric.exposure_h) / 2
+    reach = speeds * np.abs(ends_h).max() + room + rules.fastest * np.abs(np.diff(rules.visits)).max(initial=0) / 2
+    reach += 2 * aside + np.hypot(*states[:, :2].T)
     cells = np.clip(size // (2 * reach.max()), 1, 1024).astype(np.int64)
-    return _place(np.column_stack([velocity, snr, room, reach]), size, cells, rules, random)
+    return _place(np.column_stack([snr, room, reach, aside, states]), size, cells, rules, random)

@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from xstack.candidates.table import COLUMNS as CANDIDATES
 from xstack.candidates.table import described, track_columns
+from xstack.injection.populations import Population
 from xstack.injection.proposal import snr_per_count
 from xstack.likelihood.window import NoiseModel
-from xstack.motion.linear import Sector
 
 _TRACK = ("mjd_utc", "x", "y", "vx", "vy", "ra", "dec", "rate_ra", "rate_dec", "mag", "flux")
 _FOUND = ("x", "y", "vx", "vy", "snr", "flux", "flux_err")
@@ -29,14 +29,21 @@ COLUMNS = {
     "phase": (None, "of the light curve at the epoch, in turns; it is faintest at 0.25"),
     **{f"found_{name}": (CANDIDATES[name][0], f"`{name}` of the matching track; NaN with none") for name in _FOUND},
 }
+ORBIT_COLUMNS = {
+    "distance": (u.au, "from the Sun, at the epoch"),
+    "delta": (u.au, "from the Earth's centre, likewise"),
+    "inclination": (u.deg, "of the orbit, to the ecliptic"),
+}
 
 
-def make_table(fakes: NDArray, fates: NDArray, model: NoiseModel, sector: Sector, zero_point: float | None) -> QTable:
-    stack = model.stack
+def make_table(
+    fakes: NDArray, fates: NDArray, model: NoiseModel, population: Population, zero_point: float | None
+) -> QTable:
+    stack, sector = model.stack, population.sector
     values = track_columns(fakes, stack, sector.wcs, zero_point)
-    matrices = sector.matrices(fakes["state"][:, :2] + stack.origin)
-    east, north = np.einsum("nab,nb->an", matrices, fakes["state"][:, 2:])
-    found = dict(zip(_FOUND, (fates["state"] + [*stack.origin, 0, 0]).T, strict=False))
+    matrices = sector.matrices(population.places(fakes["state"]) + stack.origin)
+    east, north = np.einsum("nab,nb->an", matrices, fakes["state"][:, 2:4])
+    found, orbit = track_columns(fates, stack, "", None), population.columns(fakes["state"])
     values |= {
         "id": np.arange(1, len(fakes) + 1),
         "rate": np.hypot(east, north) * (u.arcsec if sector.in_arcsec else u.pix) / u.hour,
@@ -48,4 +55,4 @@ def make_table(fakes: NDArray, fates: NDArray, model: NoiseModel, sector: Sector
         **{name: fakes[name] for name in ("pass", "amplitude", "period", "phase")},
         **{f"found_{name}": found[name] if name in found else fates[name] for name in _FOUND},
     }
-    return described(values, COLUMNS)
+    return described(values | orbit, COLUMNS | {name: ORBIT_COLUMNS[name] for name in orbit})

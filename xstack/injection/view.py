@@ -5,11 +5,13 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.recfunctions import repack_fields
 from numpy.typing import NDArray
 
 from xstack.cube.chunks import Windows
 from xstack.cube.resample import TAPS, interpolate, split_position
 from xstack.cube.stack import Stack
+from xstack.motion.space import Space
 from xstack.simd import kernel
 
 _NORMALS = 2**18
@@ -19,7 +21,9 @@ _BORDER = 4  # of zeros around a PSF, for the interpolation to read
 class _Scene(NamedTuple):
     """What the kernels know. Fakes are in order of the top of the box around their tracks."""
 
-    fakes: NDArray
+    fakes: NDArray  # without their states, so that one compiled kernel serves states of any size
+    states: NDArray
+    brightness: NDArray  # (fake, exposure), or one column if it is steady
     boxes: NDArray  # (fake, (y0, y1, x0, x1))
     tallest: float
     step: float  # px along a trail
@@ -28,6 +32,7 @@ class _Scene(NamedTuple):
     flux_scale: NDArray
     variance_per_count: NDArray
     psf: NDArray
+    bends: NDArray
 
 
 @cache
@@ -46,11 +51,21 @@ def _stretch(key: int, exposure: int) -> int:
 
 
 @kernel
+def _motion(scene: _Scene, state: NDArray, i: int) -> tuple[float, float, float, float]:
+    """A track's (x, y, vx, vy) in exposure i."""
+    x, y, vx, vy = state[0] + state[2] * scene.hours[i], state[1] + state[3] * scene.hours[i], state[2], state[3]
+    for k in range(len(state) - 4):
+        x, y = x + state[4 + k] * scene.bends[i, 0, 0, k], y + state[4 + k] * scene.bends[i, 0, 1, k]
+        vx, vy = vx + state[4 + k] * scene.bends[i, 1, 0, k], vy + state[4 + k] * scene.bends[i, 1, 1, k]
+    return x, y, vx, vy
+
+
+@kernel
 def _draw(scene: _Scene, k: int, i: int, corner: tuple, work: tuple, out: NDArray) -> None:
     """Add fake k to a window of exposure i, whose first pixel is at `corner` (y, x)."""
     fake, radius, (padded, stamp, taps, normals) = scene.fakes[k], scene.psf.shape[1] // 2, work
-    vx, vy, side = fake.state[2], fake.state[3], len(stamp)
-    x, y, half = fake.state[0] + vx * scene.hours[i], fake.state[1] + vy * scene.hours[i], scene.exposure_h[i] / 2
+    (x, y, vx, vy), side, half = _motion(scene, scene.states[k], i), len(stamp), scene.exposure_h[i] / 2
+    counts = fake.flux * scene.flux_scale[i] * scene.brightness[k, i % scene.brightness.shape[1]]
     left, top = int(np.floor(x - abs(vx) * half)) - radius, int(np.floor(y - abs(vy) * half)) - radius
     width, height = (
         int(np.floor(x + abs(vx) * half)) - radius + side - left,
@@ -67,7 +82,7 @@ def _draw(scene: _Scene, k: int, i: int, corner: tuple, work: tuple, out: NDArra
     for part in range(parts):
         hour = ((part + 0.5) / parts - 0.5) * 2 * half
         mag = fake.amplitude / 2 * np.sin(2 * np.pi * ((scene.hours[i] + hour) / fake.period + fake.phase))
-        flux = np.float32(fake.flux * scene.flux_scale[i] * 10 ** (-0.4 * mag) / parts)
+        flux = np.float32(counts * 10 ** (-0.4 * mag) / parts)
         u, v = x + vx * hour - radius, y + vy * hour - radius
         first_x, first_y = int(np.floor(u)), int(np.floor(v))
         if first_x < x1 and first_x + side > x0 and first_y < y1 and first_y + side > y0:
@@ -121,15 +136,27 @@ class _WithFakes(Windows):
             _draw_all(self.scene, self.exposure_of_layer[layers], corners, TAPS, _normals(), out)
 
 
-def with_fakes(stack: Stack, fakes: NDArray, variance_per_count: NDArray) -> Stack:
-    """The stack with `fakes` (of `proposal.FAKE`), each drawn with each exposure's PSF, flux scale and photon noise."""
+def sway(states: NDArray, stack: Stack) -> NDArray:
+    """px: no less than the most by which each track, with its trail, leaves its line."""
+    sizes = np.linalg.norm(stack.bends, axis=2)
+    return np.abs(states[:, 4:]) @ (sizes[:, 0] + sizes[:, 1] * stack.exposure_h[:, None] / 2).max(axis=0)
+
+
+def with_fakes(stack: Stack, fakes: NDArray, variance_per_count: NDArray, space: Space | None = None) -> Stack:
+    """The stack with `fakes` (of `fake_dtype`), each drawn with each exposure's PSF, flux scale and photon noise.
+
+    Their brightness changes as that of a track in `space` does.
+    """
     hours = np.array([(stack.hours - stack.exposure_h).min(), (stack.hours + stack.exposure_h).max()])
-    ends = np.sort(fakes["state"][:, 1::-1, None] + fakes["state"][:, :1:-1, None] * hours, axis=2)
-    boxes = (ends + np.array([-1, 1]) * (stack.psf.shape[1] // 2 + 2)).reshape(-1, 4)
+    ends = np.sort(fakes["state"][:, 1::-1, None] + fakes["state"][:, 3:1:-1, None] * hours, axis=2)
+    margin = stack.psf.shape[1] // 2 + 2 + sway(fakes["state"], stack)
+    boxes = (ends + np.array([-1, 1]) * margin[:, None, None]).reshape(-1, 4)
     order = np.argsort(boxes[:, 0], kind="stable")
-    exposures = (
-        np.array(a, order="C") for a in (stack.hours, stack.exposure_h, stack.flux_scale, variance_per_count, stack.psf)
+    states, light = fakes["state"][order], repack_fields(fakes[order][["flux", "amplitude", "period", "phase", "key"]])
+    brightness = np.array(
+        [np.ravel(space.brightness(state) if space else 1.0) for state in states], np.float32, ndmin=2
     )
-    tallest = float((boxes[:, 1] - boxes[:, 0]).max(initial=0))
-    scene = _Scene(fakes[order], boxes[order], tallest, 0.1 * stack.fwhm, *exposures)
+    each = stack.hours, stack.exposure_h, stack.flux_scale, variance_per_count, stack.psf, stack.bends
+    tallest, exposures = float((boxes[:, 1] - boxes[:, 0]).max(initial=0)), (np.array(a, order="C") for a in each)
+    scene = _Scene(light, states, brightness, boxes[order], tallest, 0.1 * stack.fwhm, *exposures)
     return replace(stack, image=_WithFakes(stack.image, stack.image.dtype, stack.exposure_of_layer, scene))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from scipy.special import expit
 from scipy.stats import ncx2
 
-from xstack.injection.curves import counted, groups
+from xstack.injection.curves import counted, fitted_by, groups
 from xstack.injection.intervals import CONFIDENCE, wilson
 
 _Fakes = dict[str, NDArray]
@@ -37,8 +37,9 @@ def _shares(axes: Axes, x: NDArray, found: NDArray, most: int) -> None:
 
 def _completeness(axes: Axes, fake: _Fakes, fit: Any, line: _Fakes, meta: dict) -> None:
     _shares(axes, fake["at"], fake["recovered"], 25 if fit["all_rates"] else 14)
-    # Five degrees of freedom: the flux, and the four coordinates of the track that the search maximises over.
-    ideal = ncx2.sf(meta["threshold"] ** 2, 5, np.minimum(line["snr"], meta["threshold"] + 10) ** 2)
+    # The degrees of freedom are the flux, and the four or six coordinates of the track that the search maximises over.
+    freedom = 7 if "distance" in fake else 5
+    ideal = ncx2.sf(meta["threshold"] ** 2, freedom, np.minimum(line["snr"], meta["threshold"] + 10) ** 2)
     axes.plot(line["at"], ideal, "--", color="0.5", label=f"ideal at S/N {meta['threshold']:.1f}")
     text = textwrap.fill(f"No fit: {fit['note']}", 32)
     if not fit["note"]:
@@ -87,11 +88,13 @@ def _coverage(field: Axes, direction: Axes, fake: _Fakes) -> None:
     mesh = field.pcolormesh(x, y, share.T, vmin=min(0.8, np.nanmin(share)), vmax=1)
     field.figure.colorbar(mesh, cax=field.inset_axes((1.02, 0, 0.04, 1)), ticks=MaxNLocator(5, steps=[1, 2, 5]))
     turned, signed = fake["angle"] % 360, (fake["angle"] + 180) % 360 - 180
-    _shares(direction, signed if np.ptp(signed) < np.ptp(turned) - 30 else turned, fake["recovered"], 12)
+    angle = fake.get("inclination", signed if np.ptp(signed) < np.ptp(turned) - 30 else turned)
+    _shares(direction, angle, fake["recovered"], 12)
 
 
 def _draw(page: Figure, fakes: QTable, fits: QTable, bottom: float) -> None:
-    fake, meta = counted(fakes), fakes.meta
+    fake, meta, by = counted(fakes), fakes.meta, fitted_by(fakes.meta)
+    angle = "inclination" if "inclination" in fake else "direction"
     if not len(fake["m"]):
         page.text(0.5, 0.6, "No fake lies inside the searched field, rates and directions.", ha="center")
         return
@@ -107,9 +110,9 @@ def _draw(page: Figure, fakes: QTable, fits: QTable, bottom: float) -> None:
     for axes, index in zip(upper.subplots(squeeze=False)[0], shown, strict=True):
         fit, part = fits[index], fake if index < 0 else _only(fake, fake["range"] == index)
         _completeness(axes, part, fit, line, meta)
-        rates = f"{fit['rate_low'].value:.3g} to {fit['rate_high'].value:.3g} {meta['rate_unit']}"
+        ends = f"{fit[f'{by}_low'].value:.3g} to {fit[f'{by}_high'].value:.3g} {meta[f'{by}_unit']}"
         axes.set(xlim=span, ylim=(_SHARE[0], 1.28), yticks=np.linspace(0, 1, 6), xlabel=label)
-        axes.set_title(f"{'All rates' if index < 0 else rates} ({fit['n']:,})", size=10, y=1)
+        axes.set_title(f"{f'All {by}s' if index < 0 else ends} ({fit['n']:,})", size=10, y=1)
         axes.tick_params(labelleft=index < 0)
     page.axes[0].set_ylabel("completeness")
     page.legend(*page.axes[0].get_legend_handles_labels(), loc="upper center", ncols=3, frameon=False)
@@ -127,11 +130,11 @@ def _draw(page: Figure, fakes: QTable, fits: QTable, bottom: float) -> None:
     losses.set(xlim=span, ylim=(0, 1), xlabel=label, ylabel="share of fakes")
     flux_bias.set(xlim=span, xlabel=label, ylabel="measured / true flux - 1 (%)")
     position_bias.set(xlim=span, xlabel=label, ylabel="measured - true position (pix)")
-    direction.set(ylim=_SHARE, xlabel="direction (deg)", ylabel="completeness")
+    direction.set(ylim=_SHARE, xlabel=f"{angle} (deg)", ylabel="completeness")
     field.set(xlabel="x (pix)", ylabel="y (pix)")
     box = field.get_position()
     field.set_position((box.x0, box.y0, box.width - 0.035, box.height))
-    titles = "Where fakes were lost", "Flux bias", "Position bias", f"Direction, {bright}", f"Field, {bright}"
+    titles = "Where fakes were lost", "Flux bias", "Position bias", f"{angle.title()}, {bright}", f"Field, {bright}"
     for axes, title in zip(panels, titles, strict=True):
         axes.set_title(title, size=10, y=1)
         if axes is not direction and axes.get_legend_handles_labels()[0]:
