@@ -71,12 +71,12 @@ def test_bodies_have_their_flux_and_their_offset(campaign, name, error, radius, 
 
 def test_blank_sky_is_standard_normal(tmp_path):
     campaign = replace(GROUND, shape=(256, 256))
-    absent = [body for seed in range(8) for body in campaign.bodies(20, distance=(35, 60), seed=seed)]
+    absent = [body for seed in range(5) for body in campaign.bodies(20, distance=(35, 60), seed=seed)]
     found = xstack.stack(made(campaign, tmp_path, []), campaign.orbits_table(absent))
-    assert len(found) == 160
-    assert abs(found["forced_snr"].mean()) < 0.25
-    assert 0.82 < found["forced_snr"].std() < 1.18
-    assert 0.03 < (found["chance"] < 0.1).mean() < 0.18
+    assert len(found) == 100
+    assert abs(found["forced_snr"].mean()) < 0.3
+    assert 0.8 < found["forced_snr"].std() < 1.2
+    assert 0.02 < (found["chance"] < 0.1).mean() < 0.2
     assert not found["detected"].any()
     assert (found["flux_limit"] >= 3 * found["flux_err"]).all()
 

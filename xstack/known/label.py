@@ -51,9 +51,9 @@ def _matches(known: Known, model: NoiseModel, tracks: NDArray) -> list[tuple[int
         mean = np.einsum("ti,tia->ta", weights, apart)
         astray = np.sqrt(np.einsum("ti,tia->t", weights, (apart - mean[:, None]) ** 2))
         away, most = np.hypot(*mean.T), known.tracks["radius"][k] / scale + _SLACK_FWHM * stack.fwhm
-        for row in np.flatnonzero((away < most) & (astray < _ASTRAY_FWHM * stack.fwhm) & weights.any(axis=1)):
+        for row in np.flatnonzero((away < most) & (astray < _ASTRAY_FWHM * stack.fwhm) & weights.any(axis=1)).tolist():
             rank = tracks["flags"][row] != 0, np.hypot(away[row], 2 * astray[row])
-            pairs.append((rank, k, int(row), path["jacobian"] @ mean[row]))
+            pairs.append((rank, k, row, path["jacobian"] @ mean[row]))
     matches, objects, rows = [], set(), set()
     for _, k, row, offset in sorted(pairs, key=lambda pair: pair[0]):
         if k not in objects and row not in rows:

@@ -29,7 +29,7 @@ _AT_ONCE = 128  # Objects that share a stack's bends make each other's states lo
 
 @dataclass(frozen=True)
 class Stacking(Search):
-    """A search of given orbits only."""
+    """A search of given orbits only. Its `motion` is any orbit, and makes no bank."""
 
     @property
     def settings(self) -> dict[str, Any]:
