@@ -8,7 +8,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from xstack.buffers import Buffers
-from xstack.candidates.follow import Night, follow, night_of, promising, track_dtype
+from xstack.candidates.follow import Night, follow, night_of, promising, sharpened, track_dtype
 from xstack.candidates.peel import CLEAR, peel
 from xstack.candidates.refine import Levels, refine, refined_dtype
 from xstack.candidates.vet import Flag, outliers, vet_curve
@@ -16,12 +16,15 @@ from xstack.cube.boxes import Box, even_size
 from xstack.cube.schema import LARGEST_CHUNK
 from xstack.cube.stack import Stack
 from xstack.devices import Place, in_pieces
+from xstack.engine.blur import blurred
 from xstack.engine.cutouts import Cutouts, cutout_boxes, read_cutouts
 from xstack.engine.lattice import FILTER_LOSS
-from xstack.engine.plan import Design, Plan, ScreenTask
+from xstack.engine.plan import Plan
 from xstack.engine.screen import prepare_templates, screen
+from xstack.engine.tiling import Design, ScreenTask
 from xstack.errors import InputError
 from xstack.likelihood.calibrate import calibrate
+from xstack.likelihood.codes import SNR_STEPS
 from xstack.likelihood.packed import Images, PackedImages, pack_task
 from xstack.likelihood.window import NoiseModel
 from xstack.motion.paths import basis
@@ -32,7 +35,7 @@ from xstack.workspace import Arrays
 _TRACKS_PER_TASK = 32
 _MOST_SCREENS, _MOST_REFINEMENTS = 20, 4
 _RESCORE_MARGIN = 1.0  # The screen's sums are rough, so an exact sum a little lower is still followed.
-_LEAST_TRAIL_EFFICIENCY = 0.85  # A lower screen threshold would let the noise swamp the follow-up.
+_BLURRED_KEEP = 0.9  # of the S/N at which a track is kept. A wide filter loses some, and has fewer trials.
 
 
 @dataclass(frozen=True)
@@ -63,35 +66,34 @@ class RefineTask:
 
 def search_tile(shared: tuple[Context, Buffers], task: ScreenTask) -> Arrays:
     """Find the tracks of one block of the bank that pass through one tile at the epoch."""
-    context, buffers = shared
-    model, design = context.images.model, context.design
-    stack, metric, lattice = model.stack, design.metric, design.lattice
-    velocity, cells = design.bank(task.part).templates(task.block)
+    (context, buffers), design = shared, shared[0].design
+    model, tier, space = context.images.model, design.tiers[task.tier], design.space
+    (velocity, cells), stack, lattice = tier.bank(task.part).templates(task.block), model.stack, tier.lattice
     middle = np.reshape(task.tile, (2, 2)).mean(axis=1)[::-1]
-    states, speed = design.space.states(task.part, middle, velocity), np.hypot(*velocity.T)
+    states, speed = space.states(task.part, middle, velocity), np.hypot(*velocity.T)
     usual = states[len(states) // 2] + np.pad(middle, (0, states.shape[1] - 2))
-    brightness = design.space.brightness(usual)
-    night = context.night._replace(
-        response=context.night.response * brightness, turns=design.space.turns(task.part, usual)
-    )
-    scale = np.sqrt(metric.kept_at(speed))
-    level = lattice.threshold * np.maximum(metric.untrailed_efficiency(speed), _LEAST_TRAIL_EFFICIENCY)
+    brightness = space.brightness(usual)
+    sharp = context.night._replace(response=context.night.response * brightness, turns=space.turns(task.part, usual))
+    night, eased = sharp._replace(sigma=tier.blur * sharp.sigma), _BLURRED_KEEP if tier.blur > 1 else 1
+    scale, level = np.sqrt(design.metric.kept_at(speed)), tier.level(speed)
     templates = prepare_templates(states, basis(stack), cells, level * scale, stack.share, lattice)
-    seeds, reach = np.column_stack([states[:, 2:], (level - _RESCORE_MARGIN) * scale]), design.reach(stack, states)
+    seeds, reach = (
+        np.column_stack([states[:, 2:], (level - _RESCORE_MARGIN) * scale]),
+        design.reach(stack, tier, states),
+    )
 
     def sift(cutouts: Cutouts, tile: Box, place: Place) -> tuple[NDArray, bool]:
         with place(cutouts.values) as (values,):
             held = cutouts._replace(values=values)
             survivors, complete = screen(held, model.point_response * brightness, templates, lattice, tile, buffers)
             starts = np.column_stack([survivors[:, :2], seeds[survivors[:, 2]]])
-            return promising(*held, night, starts, lattice.keep), complete
+            return promising(*held, night, starts, eased * design.keep), complete
 
-    def search(tile: Box, place: Place) -> NDArray:
-        boxes = cutout_boxes(tile, reach, stack.footprints, 2 * lattice.stride)
-        cutouts, found = read_cutouts(context.images.pixels, boxes, buffers), []
+    def followed(cutouts: Cutouts, tile: Box, place: Place) -> NDArray:
+        found = []
         for _ in range(_MOST_SCREENS):  # More than once only if bright movers crowd out the faint survivors.
             starts, complete = sift(cutouts, tile, place)
-            found.append(follow(cutouts, night, starts, lattice.keep, lattice.keep_unsound))
+            found.append(follow(cutouts, night, starts, eased * design.keep, eased * design.keep_unsound))
             if complete:
                 return np.concatenate(found)
             if len(found[-1]) == 0:
@@ -100,6 +102,14 @@ def search_tile(shared: tuple[Context, Buffers], task: ScreenTask) -> Arrays:
             "Millions of tracks pass the screen in one tile, so the data are far from blank sky. Raise --threshold, "
             "or leave out --differenced if the stars are still there."
         )
+
+    def search(tile: Box, place: Place) -> NDArray:
+        boxes = cutout_boxes(tile, reach, stack.footprints, 2 * lattice.stride)
+        cutouts = read_cutouts(context.images.pixels, boxes, buffers)
+        if tier.blur == 1:
+            return followed(cutouts, tile, place)
+        rough = followed(blurred(cutouts, sharp.sigma, tier.blur, SNR_STEPS), tile, place)
+        return follow(cutouts, sharp, sharpened(cutouts, sharp, rough, tier.blur), design.keep, design.keep_unsound)
 
     return {"tracks": np.concatenate(in_pieces(context.device, search, task.tile, 2 * lattice.stride))}
 
@@ -139,7 +149,7 @@ def _refine_all(tracks: NDArray, context: Context, runner: Runner, threads: int)
 
     Returns the tracks that stand, and all that were refined at first.
     """
-    stack, threshold, lattice = context.images.model.stack, context.design.threshold, context.design.lattice
+    stack, threshold, design = context.images.model.stack, context.design.threshold, context.design
 
     def refined(chosen: NDArray, crossings: NDArray) -> NDArray:
         tasks = _refine_tasks(stack, chosen, crossings, threads)
@@ -147,14 +157,14 @@ def _refine_all(tracks: NDArray, context: Context, runner: Runner, threads: int)
 
     sound = np.array([not vet_curve(a, b, outliers(a, b), stack.least_exposures) for a, b in tracks["curve"]], bool)
     # Tracks that are kept only to be compared with nulls come last, and hide nothing.
-    wanted = sound | (strong := tracks["snr"] >= lattice.keep_unsound)
-    standing, crossings = peel(tracks := tracks[wanted], (sound & strong)[wanted], context.night, lattice.keep)
+    wanted = sound | (strong := tracks["snr"] >= design.keep_unsound)
+    standing, crossings = peel(tracks := tracks[wanted], (sound & strong)[wanted], context.night, design.keep)
     tracks = first = refined(tracks[standing], crossings)
     # Going deeper for the nulls' sake must admit nothing above the threshold that a plain search would not.
-    tracks = tracks[tracks["followed"] >= lattice.keep_unsound - np.maximum(context.design.vetting - tracks["snr"], 0)]
+    tracks = tracks[tracks["followed"] >= design.keep_unsound - np.maximum(design.vetting - tracks["snr"], 0)]
     for attempt in range(_MOST_REFINEMENTS):
         tracks = tracks[(np.maximum(tracks["snr"], tracks["raw_snr"]) >= threshold) & (tracks["snr"] > 0)]
-        sound = (tracks["flags"] == 0) & (tracks["snr"] >= context.design.vetting)
+        sound = (tracks["flags"] == 0) & (tracks["snr"] >= design.vetting)
         standing, crossings = peel(tracks, sound, context.night, threshold)
         tracks = tracks[standing]
         before = tracks["crossing"]

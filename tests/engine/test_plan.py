@@ -28,7 +28,7 @@ def test_a_tighter_mismatch_budget_is_kept_and_leaves_the_threshold_alone(awkwar
 @pytest.mark.parametrize("angle", [None, [350, 20], [100, 100]])
 def test_every_asked_track_has_one_task_and_a_template_nearby(awkward, angle):
     plan, stack = plan_of(awkward, pixels(10, 150, angle), memory=16_000_000), stack_of(awkward.cube)
-    bank, random = plan.design.bank(), np.random.default_rng(0)
+    bank, random = plan.design.tiers[0].bank(0), np.random.default_rng(0)
     banks = {block: bank.templates(block)[0] for block in {task.block for task in plan.tasks}}
     for velocity in bank.velocities.sample(random.uniform(size=(200, 2)), 0)[0]:
         distance, block, nearest = min(

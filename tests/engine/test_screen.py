@@ -78,7 +78,7 @@ def test_screen_agrees_with_float_sums_up_to_rounding(place, seed, unit, phases,
     boxes = np.array([(i * side**2, 0, side, 0, side) for i in range(count)])
     offsets = unit * random.integers(-3, 4, (6, count, 2)).astype(float)
     segments = np.unique([0, count, *random.integers(0, count, 12)])
-    lattice = Lattice(unit, phases, 1.0, 1, segments, level, 0.0, 0.0, 6.0, 0.0, 6, 0.0)
+    lattice = Lattice(unit, phases, 1.0, 1, segments, level, 6.0, 0.0, 6, 0.0)
     templates = prepare_templates(
         np.eye(6), offsets.transpose(1, 2, 0), np.arange(6), np.full(6, level), response**2, lattice
     )

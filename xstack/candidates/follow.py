@@ -15,6 +15,7 @@ from xstack.simd import inlined, kernel
 
 _MOST_STEPS = 40
 _WIDEST_IN_SIGMA = 40
+_GRID_STEP, _MOST_GRID_STEPS = 1.8, 5  # sigmas, and to each side
 
 
 class Night(NamedTuple):
@@ -234,6 +235,30 @@ def nearest_pairs(cutouts: Cutouts, night: Night, tracks: NDArray) -> NDArray:
     for index in range(len(tracks)):
         pairs[0, index], pairs[1, index] = _nearest_pair(cutouts, night, tracks[index], 0.0, 0.0)
     return pairs
+
+
+@kernel
+def _sharpen(cutouts: Cutouts, night: Night, track: NDArray, first: float, last: float, steps: int) -> None:
+    """Move a track to the best of a grid of offsets across it, at the `first` and `last` hours that hold it."""
+    curve, step, trial = np.empty((2, len(night.hours))), np.empty(len(track)), track.copy()
+    across = np.array([-track[3], track[2]]) * _GRID_STEP * night.sigma / np.hypot(track[2], track[3])
+    start, best = track.copy(), 0.0
+    for early in range(-steps, steps + 1):
+        for late in range(-steps, steps + 1):
+            turn = (late - early) / (last - first + 1e-9)
+            trial[:2], trial[2:4] = start[:2] + across * (early - turn * first), start[2:4] + across * turn
+            snr, _ = _measure(cutouts, night, trial, curve, step)
+            if snr > best:
+                best, track[:] = snr, trial
+
+
+def sharpened(cutouts: Cutouts, night: Night, rough: NDArray, blur: int) -> NDArray:
+    """Seeds for `follow`, from tracks that it found in cutouts `blur` times less sharp."""
+    seeds = np.column_stack([rough["state"], np.full(len(rough), -np.inf)])
+    for seed, (_, information) in zip(seeds, rough["curve"], strict=True):
+        first, last = night.hours[np.flatnonzero(information)[[0, -1]]]
+        _sharpen(cutouts, night, seed[:-1], first, last, min(blur // 2, _MOST_GRID_STEPS))
+    return seeds
 
 
 @twin

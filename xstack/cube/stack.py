@@ -51,6 +51,11 @@ class Stack:
         low, high = self.footprints.min(axis=0).tolist(), self.footprints.max(axis=0).tolist()
         return Box(low[0], high[1], low[2], high[3])
 
+    @cached_property
+    def usual_area(self) -> float:
+        """Of an exposure, in square pixels."""
+        return float(np.median((self.footprints[:, 1::2] - self.footprints[:, ::2]).prod(axis=1)))
+
     @property
     def middle(self) -> NDArray:
         """(x, y) of the middle of the data."""

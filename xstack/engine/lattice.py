@@ -19,8 +19,6 @@ FILTER_LOSS = 0.01
 # Seconds on one core, for one pixel of one exposure added to a segment, one segment added to one track,
 # and one exposure of one survivor followed up. Only their ratios choose the lattice.
 _SEGMENT_COST, _TRACK_COST, _FOLLOW_COST = 6e-11, 2e-11, 1.0e-7
-_HIGHEST_TARGET = 8.0  # Clipped sums grow slowly beyond this, so higher thresholds are screened as this one.
-_FOLLOW_SCATTER = 0.45  # Refinement seldom adds more S/N than this.
 _SHARING_LOSSES = np.array([0.0, 0.04, 0.08, 0.14, 0.25, 0.5])
 
 
@@ -32,8 +30,6 @@ class Lattice:
     cell: int
     segments: NDArray  # first exposure of each, then the number of exposures
     threshold: float  # of the screen
-    keep: float  # A followed track goes on to refinement above this,
-    keep_unsound: float  # or above this if its light curve already fails the vetting.
     clip: float  # No one exposure adds more S/N than this.
     mismatch: float  # the mean share of S/N that the nearest template loses
     templates: float
@@ -77,21 +73,30 @@ def _screen_thresholds(height: NDArray, slopes: NDArray, target: float, dismissa
     return low
 
 
+def target_snr(stack: Stack, threshold: float) -> float:
+    """Clipped sums grow slowly once single exposures are significant, so a higher threshold is screened as this."""
+    return min(threshold, float(np.clip(2 / np.sqrt(stack.share.max()), 8, 10)))
+
+
 def followed_snr(snr: float, sigma: float) -> float:
     """What follow-up gives for a refined `snr`. It interpolates, which costs more of a narrow peak, and clips."""
     return snr * (0.97 - min(0.15, 0.012 / sigma**4))
 
 
-def choose_lattice(stack: Stack, metric: Metric, space: Space, threshold: float, detection: Detection) -> Lattice:
-    target, sigma = min(threshold, _HIGHEST_TARGET), metric.sigma
-    unit, keep = max(1, int(sigma / 1.3)), followed_snr(target, sigma) - _FOLLOW_SCATTER
+def choose_lattice(
+    stack: Stack, metric: Metric, space: Space, threshold: float, detection: Detection, lowering: float
+) -> Lattice:
+    """The screen's threshold will be times `lowering` for most tracks, as they are trailed."""
+    target, sigma = target_snr(stack, threshold), metric.sigma
+    unit = max(1, int(sigma / 1.3))
     cells = np.array([1, 2, 3, 4, 5, 6, 8, 10, 12, 15, 18, 22, 28])[:, None]
     wanted = {*np.geomspace(2, 100, 18).astype(int), *(nights_of(stack.hours)[-1] + 1) * np.arange(1, 4)} - {1}
     binnings = [bin_times(stack.hours, stack.share, int(n)) for n in sorted(wanted) if n <= 100]
     counts = np.array([len(starts) for starts, _, _ in binnings])
     within = np.array([max(stack.share @ stack.hours**2 - share @ hours**2, 0) for _, hours, share in binnings])
     best, bent = None, space.bends.size > 0
-    for phases, spacing in product((1, 2, 3), (0.4, 0.7, 1.0, 1.3, 1.6, 1.8, 2.0, 2.2, 2.5)):
+    follow_cost = len(stack) * _FOLLOW_COST * (1 + bent) / lowering**4  # A trail is sampled at several points.
+    for phases, spacing in product((1, 2, 3), (0.4, 0.7, 1.0, 1.15, 1.3, 1.45, 1.6, 1.8, 2.0, 2.2, 2.5)):
         stride, step = unit * phases, spacing * sigma / metric.spread_h
         height, slopes = _nearest_template(metric, stride, step, space.misses.max(axis=0))
         # Offsets are rounded twice, and every template of a cell crosses a segment as the cell's middle does.
@@ -102,7 +107,7 @@ def choose_lattice(stack: Stack, metric: Metric, space: Space, threshold: float,
         n_cells = len(space.parts) * (np.sqrt(templates / len(space.parts)) / cells + 0.6 * (1 - 1 / cells)) ** 2
         border = 1 + (cells - 1) * step * metric.spread_h / stride / 50
         cost = n_cells * len(stack) / unit**2 * border * _SEGMENT_COST
-        cost = cost + templates / stride**2 * (counts * _TRACK_COST + ndtr(-level) * len(stack) * _FOLLOW_COST)
+        cost = cost + templates / stride**2 * (counts * _TRACK_COST + ndtr(-level * lowering) * follow_cost)
         mismatch, worst = (1 - each * np.exp(-loss) for each in (height.mean(), np.quantile(height, 0.005)))
         # Where pixels are too coarse for the budget, the finest lattice is the nearest to it.
         rank = np.maximum((worst if bent else mismatch) - detection.mismatch_budget(bent), 0).round(2) * 1e30 + cost
@@ -117,8 +122,6 @@ def choose_lattice(stack: Stack, metric: Metric, space: Space, threshold: float,
                     cell=int(cells[row, 0]),
                     segments=np.append(binnings[column][0], len(stack)),
                     threshold=float(level[row, column]),
-                    keep=keep,
-                    keep_unsound=keep,
                     clip=float(np.clip(target * np.sqrt(stack.share.max()) + 2.5, 4, LINEAR_SNR)),
                     mismatch=float(mismatch[row, column]),
                     worst_mismatch=float(worst[row, column]),

@@ -49,6 +49,7 @@ def _line_volume(stack: Stack, metric: Metric, space: Space, part: int) -> float
     count, information = np.maximum(sums[0], 1), sums[1] + 1e-30
     time_variance = np.maximum(sums[3] / information - (sums[2] / information) ** 2, 0)
     density = time_variance / (2 * metric.sigma**2) ** 2 / metric.kept_at(np.hypot(*velocity.T))
+    density /= np.hypot(1, np.hypot(*velocity.T) * metric.exposure_h / metric.sigma / np.sqrt(12))  # along a trail
     weight = area * size.prod(axis=1) * len(stack) / count
     return float(np.mean(weight * density * (count >= stack.least_exposures)))
 

@@ -34,6 +34,14 @@ class Metric:
         """px/h: about three times the velocity error of a track at the threshold."""
         return 0.7 * self.sigma / self.spread_h
 
+    def speed_for(self, blur: float) -> float:
+        """px/h at which a trail is, in its rms, `blur` times as long as the PSF is wide."""
+        return float(self.sigma * np.sqrt(12 * (blur**2 - 1)) / max(self.exposure_h, 1e-12))
+
+    def coarseness(self, speed: NDArray) -> NDArray:
+        """No more than the blur with which a speed is screened."""
+        return np.clip(speed / self.speed_for(2) / 1.15, 1, 16)
+
     def kept_at(self, speed: NDArray) -> NDArray:
         return np.interp(speed, self.speeds, self.kept)
 

@@ -14,6 +14,7 @@ from xstack.dynamics.kepler import hg_dimming, propagate
 from xstack.errors import InputError
 from xstack.motion.metric import Metric, bin_times
 from xstack.motion.orbits import Orbits
+from xstack.motion.paths import speed
 from xstack.motion.sight import Sight, cartesian, orbits_along, paths_of, sight_of, split_paths
 from xstack.motion.slices import Slice, bends_of, corners_of, make_slices, rms
 from xstack.motion.space import Freedom, Space
@@ -21,8 +22,8 @@ from xstack.motion.space import Freedom, Space
 FREE = 6
 SLACK = 0.02  # An orbit counts as inside the range if its distance and speed are within this share of it.
 _PLANNING_TIMES, _SAMPLES, _MOST_BENDS = 48, 600, 16
-_LEFT_OVER, _OVER_A_TILE = 0.003, 0.2  # sigmas of the PSF, rms: what the bends leave out, and their change in a tile
-_MISS = 1.2  # sigmas rms at the edge of a slice, for a mismatch budget of 1
+_LEFT_OVER, _OVER_A_TILE = 0.006, 0.2  # sigmas of the PSF, rms: what the bends leave out, and their change in a tile
+_MISS = 0.9  # sigmas rms at the edge of a slice, for a mismatch budget of 1
 _DRAWS, _REACH = 2000, 4.0  # of an orbit's distance and radial velocity, and how many of their errors they span
 
 
@@ -154,7 +155,7 @@ def _sample(slices: list[Slice], sight: Sight) -> NDArray:
     return np.column_stack([xy, velocity, limits[..., 0] + unit[:, 3:] * np.diff(limits)[..., 0]])
 
 
-def _bends(sight: Sight, moving: NDArray, stack: Stack, wanted: NDArray, most_left: float) -> tuple[NDArray, NDArray]:
+def _bends(sight: Sight, moving: NDArray, stack: Stack, wanted: NDArray, metric: Metric) -> tuple[NDArray, NDArray]:
     """The stack's `bends`, and the matrix that gives their sizes."""
     orbits, paths = orbits_along(sight, wanted)
     lines, left = split_paths(sight, paths)
@@ -163,16 +164,17 @@ def _bends(sight: Sight, moving: NDArray, stack: Stack, wanted: NDArray, most_le
             "These orbits turn too far during the exposures. Search a shorter span, or raise --distance or --nearest."
         )
     root = np.repeat(np.sqrt(stack.share), 2)
-    sizes, strength, shapes = np.linalg.svd(left.reshape(len(left), -1) * root, full_matrices=False)
+    care = metric.coarseness(speed(lines))[:, None] ** -2  # A fast track soon leaves the data.
+    sizes, strength, shapes = np.linalg.svd(left.reshape(len(left), -1) * root * care, full_matrices=False)
     rest = np.sqrt(np.cumsum((sizes * strength)[:, ::-1] ** 2, axis=1)[:, ::-1])
-    count = int(np.clip((np.quantile(rest, 0.99, axis=0) > most_left).sum(), 2, _MOST_BENDS))
+    count = int(np.clip((np.quantile(rest, 0.99, axis=0) > _LEFT_OVER * metric.sigma).sum(), 2, _MOST_BENDS))
     half = np.maximum(stack.exposure_h, 1e-3) / 48
     before, after = (
         paths_of(sight._replace(days=sight.days + step, observer=sight.observer + moving * step[:, None]), orbits)
         for step in (-half, half)
     )
     both = np.stack([left, (after - before) / (48 * half[:, None]) - lines[:, None, 2:]], axis=2)
-    bends = np.tensordot(both, sizes[:, :count] / np.maximum(strength[:count], 1e-9), (0, 0))
+    bends = np.tensordot(both, sizes[:, :count] * care / np.maximum(strength[:count], 1e-9), (0, 0))
     return np.pad(bends, [(0, 0)] * 3 + [(2, 0)]), shapes[:count] * root
 
 
@@ -187,15 +189,15 @@ def orbit_space(motion: Orbits, stack: Stack, metric: Metric, wcs: str, mismatch
     few = sight.at(
         starts + (np.arange(len(starts)) * 0.6180339887 % 1 * np.diff(starts, append=len(stack))).astype(int), share
     )
-    slices = make_slices(motion, few, share, _MISS * metric.sigma * np.sqrt(mismatch))
+    slices = make_slices(motion, few, share, metric, _MISS * metric.sigma * np.sqrt(mismatch))
     sample = _sample(slices, sight)
-    bends, sizes = _bends(sight, moving, stack, sample, _LEFT_OVER * metric.sigma)
+    bends, sizes = _bends(sight, moving, stack, sample, metric)
     nearest = max(slices, key=lambda each: each.limits[0, 1])
     lines = np.concatenate(
         [np.column_stack([np.tile(xy, (8, 1)), nearest.extremes[:, 2:]]) for xy in corners_of(sight)]
     )
     middle, *corners = bends_of(few, lines, nearest.limits[None, :, 1])[0].reshape(5, 8, -1, 2)
-    change = float(rms(np.array(corners) - middle, share).max()) + 1e-9
+    change = float((rms(np.array(corners) - middle, share) / metric.coarseness(speed(nearest.extremes))).max()) + 1e-9
     widest = _OVER_A_TILE * metric.sigma / change * float(np.hypot(*sight.box[1])) * np.sqrt(2)
     misses, limits = (np.array([getattr(each, name) for each in slices]) for name in ("misses", "limits"))
     return OrbitSpace([each.region for each in slices], bends, misses, widest, motion, sight, limits, sizes)

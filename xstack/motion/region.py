@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 _SIDES = 64
 _NORMALS = np.column_stack([f(np.arange(_SIDES) * 2 * np.pi / _SIDES) for f in (np.cos, np.sin)])
-_GRID = (np.indices((32, 32)).reshape(2, -1).T + 0.5) / 32
+UNIT_GRID = (np.indices((32, 32)).reshape(2, -1).T + 0.5) / 32
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Polygons:
 
     @cached_property
     def _filled(self) -> float:
-        return float(np.mean(self.sample(_GRID, 1e-3 * self._rectangle[2].min())[1] > 0))
+        return float(np.mean(self.sample(UNIT_GRID, 1e-3 * self._rectangle[2].min())[1] > 0))
 
     def area(self, margin: float) -> float:
         return float(self._filled * (self._rectangle[2] + 2 * margin).prod())

@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from xstack.dynamics.kepler import GM_SUN
 from xstack.errors import InputError
+from xstack.motion.metric import Metric
 from xstack.motion.orbits import Orbits
+from xstack.motion.paths import speed
 from xstack.motion.region import Polygons
 from xstack.motion.sight import Sight, from_cartesian, orbits_along, paths_of, split_paths
 
@@ -57,14 +59,16 @@ def rms(offsets: NDArray, share: NDArray) -> NDArray:
     return np.sqrt((offsets**2).sum(axis=-1) @ share)
 
 
-def _misses(sight: Sight, share: NDArray, limits: NDArray, extremes: NDArray) -> NDArray:
-    middle = limits.mean(axis=1)
+def _misses(sight: Sight, share: NDArray, metric: Metric, limits: NDArray, extremes: NDArray) -> NDArray:
+    """Trailed tracks may miss by more, so the worst may be the fastest that is not."""
+    middle, slower = limits.mean(axis=1), extremes.copy()
+    slower[:, 2:] /= metric.coarseness(speed(extremes))[:, None]
     ends = [[end if k == axis else middle[k] for k in range(2)] for axis in range(2) for end in limits[axis]]
-    own, *others = bends_of(sight, extremes, np.array([middle, *ends]))
-    return rms(np.array(others) - own, share).reshape(2, -1).max(axis=1)
+    own, *others = bends_of(sight, lines := np.concatenate([extremes, slower]), np.array([middle, *ends]))
+    return (rms(np.array(others) - own, share) / metric.coarseness(speed(lines))).reshape(2, -1).max(axis=1)
 
 
-def make_slices(motion: Orbits, sight: Sight, share: NDArray, most_miss: float) -> list[Slice]:
+def make_slices(motion: Orbits, sight: Sight, share: NDArray, metric: Metric, most_miss: float) -> list[Slice]:
     """Slices in which no orbit bends over `most_miss` px rms from the middle one of its line, in either value."""
     near, far = motion.deltas(sight.earth[:3], directions(sight, corners_of(sight)))
     escape = np.sqrt(2 * GM_SUN / motion.distance.value[0])
@@ -81,7 +85,7 @@ def make_slices(motion: Orbits, sight: Sight, share: NDArray, most_miss: float) 
         )
         if (found := regions[key]) is None or limits[1, 0] == limits[1, 1]:
             continue
-        misses = _misses(sight, share, limits, found[1])
+        misses = _misses(sight, share, metric, limits, found[1])
         if not len(done) + len(waiting) + np.maximum(misses / most_miss, 1).prod() / 10 < MOST_SLICES:
             raise InputError(
                 f"The bank is too large to finish: over {MOST_SLICES:,} steps of distance and radial velocity. "
