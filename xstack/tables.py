@@ -147,7 +147,7 @@ def read_rows(source: Name | Table, columns: Sequence[Column], *, max_rows: int 
     if isinstance(source, Table):
         return _from_astropy("The table", source, known, max_rows)
     path = locate(source)
-    content = _content(path)
+    content = content_of(path)
     # Under any name, ECSV must not be read as plain text: its units are in its comments.
     kind = "ECSV" if b"# %ECSV" in content[:16] else _FORMATS.get(path.suffix.lower())
     if kind in (None, "ECSV"):
@@ -157,7 +157,7 @@ def read_rows(source: Name | Table, columns: Sequence[Column], *, max_rows: int 
     return _from_text(str(path), _lines(content), known, max_rows)
 
 
-def _content(path: Location) -> bytes:
+def content_of(path: Location) -> bytes:
     try:
         with reaching(path):
             if (size := path.stat().st_size or 0) > MAX_BYTES:
@@ -351,7 +351,7 @@ class _Heading:
 
 def _is_unit(text: str) -> bool:
     try:
-        return bool(_unit(text).bases)
+        return bool(getattr(_unit(text), "bases", None))  # astropy reads "60,800" as a pair of units.
     except ValueError:
         return False
 

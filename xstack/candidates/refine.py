@@ -7,17 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xstack.candidates import vet
+from xstack.candidates.centroids import REACH_FWHM, fit_centres
 from xstack.candidates.fit import Solution, TrackFit
 from xstack.candidates.follow import Night, kept_at, track_dtype
 from xstack.candidates.peel import CLEAR, COVERED, crossing_dtype
 from xstack.candidates.stamps import Stamps, TrackPixels, read_tracks
 from xstack.candidates.surroundings import peak_and_arms
 from xstack.likelihood.packed import Images
+from xstack.likelihood.window import NoiseModel
 from xstack.motion.paths import Course, speed, state_size
 from xstack.motion.space import Freedom, Space
 
 _MOST_RECUTS, _MOST_TEMPLATES, _MOST_CLIPS = 3, 6, 3
-_DAZZLING = 50
+_DAZZLING, _BEND_SNR = 50, 60
+_TAKEN_UP = 0.2  # of its information, under which the static sky has taken a bright source for a star
 _SETTLED = 16.0  # The template is refitted while the mover's model changes by more than this chi-square.
 
 
@@ -51,7 +54,7 @@ def refined_dtype(course: Course) -> np.dtype:
     return np.dtype([*track_dtype(course).descr, *more, *shape, *each, ("terms", TERMS), ("followed", "f8")])
 
 
-def _fit(pixels: TrackPixels, state: NDArray, flux: float, free: NDArray, freedom: Freedom) -> Fitted:
+def fit_track(pixels: TrackPixels, state: NDArray, flux: float, free: NDArray, freedom: Freedom) -> Fitted:
     """Fit the `free` exposures, less outliers."""
     model, geometry = pixels.model, pixels.geometry
     for _ in range(_MOST_TEMPLATES):
@@ -73,19 +76,19 @@ def _fit(pixels: TrackPixels, state: NDArray, flux: float, free: NDArray, freedo
     return Fitted(best, fit.stamps, used, fit.within_stamps(state, geometry.slack, best.curve[1] > 0))
 
 
-def _precision(best: Solution, used: NDArray) -> tuple[NDArray, NDArray]:
+def precision_of(best: Solution, used: NDArray, least_scatter: float = 1.0) -> tuple[NDArray, NDArray]:
     """The curvature and slope of the log likelihood in the free values, lowered if the positions scatter."""
     products = best.products[used & (best.products[:, 1, 1] * best.products[:, 2, 2] > 0)]
     own_flux = products[:, 0, 3] / np.maximum(products[:, 0, 0], 1e-30)
     pull = products[:, 1:, 3] - own_flux[:, None] * products[:, 1:, 0]
     scatter = (pull**2).sum() / np.einsum("ijj->", products[:, 1:, 1:3]) - 2 / np.sqrt(max(len(products), 1))
     # Fitting four coordinates adds 4 to the squared S/N, and a weak peak is less round than its curvature says.
-    kept = (1 - 8 / best.snr**2) / max(scatter, 1)
+    kept = (1 - 8 / best.snr**2) / max(scatter, least_scatter)
     (own, *shared), rest = best.information[0], best.information[1:, 1:]
     return (rest - np.outer(shared, shared) / own) * best.flux**2 * kept, best.pull[1:] * best.flux * kept
 
 
-def _errors(precision: NDArray) -> NDArray:
+def errors_of(precision: NDArray) -> NDArray:
     """Of (x, y, vx, vy)."""
     size = 1 / np.sqrt(np.abs(np.diag(precision)) + 1e-60)
     return (np.sqrt(np.abs(np.diag(np.linalg.pinv(precision * size * size[:, None], hermitian=True)))) * size)[:4]
@@ -114,6 +117,17 @@ def _vet(images: Images, night: Night, fitted: Fitted, shadow: NDArray, levels: 
     return flags | vet.vet_shape(min(best.snr, 1.1 * peak), arms, threshold)
 
 
+def _recentre(model: NoiseModel, space: Space, row: np.void, voxels: float) -> None:
+    for _ in range(2):
+        [pixels], freedom = (
+            read_tracks(model, None, row["state"][None], voxels, REACH_FWHM),
+            space.freedom(row["state"]),
+        )
+        if found := fit_centres(pixels, row["state"].copy(), freedom):
+            row["state"], row["precision"], row["pull"] = found
+            row["error"] = errors_of(row["precision"] + freedom.prior)
+
+
 def refine(
     images: Images, night: Night, space: Space, tracks: NDArray, crossings: NDArray, levels: Levels, voxels: float
 ) -> NDArray:
@@ -122,15 +136,21 @@ def refine(
     out = np.zeros(len(tracks), refined_dtype(night))
     out["state"], out["radius"], out["crossing"] = space.settled(tracks["state"]), tracks["radius"], crossings
     out["followed"] = tracks["followed" if tracks.dtype == out.dtype else "snr"]
-    a, b = tracks["curve"].sum(axis=2).T
-    out["flux"] = np.maximum(a, 0) / (b + 1e-30) * model.flux_unit
+    a, row_information = tracks["curve"].sum(axis=2).T
+    out["flux"] = np.maximum(a, 0) / (row_information + 1e-30) * model.flux_unit
     waiting = np.argsort(speed(tracks["state"]), kind="stable")  # Like speeds share a stamp size.
     for _ in range(_MOST_RECUTS):
         moved = []
         for k, pixels in zip(waiting, read_tracks(model, images.trust, out["state"][waiting], voxels), strict=True):
             row, free = out[k], crossings["shadow"][k] != COVERED
             freedom = space.freedom(state := row["state"].copy())
-            best, stamps, used, centred = _fit(pixels, state, row["flux"] / model.flux_unit, free, freedom)
+            # However bright it is, registration and refraction limit how well a path's bend is known.
+            easing = 1 + (row["flux"] / model.flux_unit) ** 2 * row_information[k] / _BEND_SNR**2 * bool(
+                night.bends.size
+            )
+            best, stamps, used, centred = fit_track(
+                pixels, state, row["flux"] / model.flux_unit, free, freedom._replace(prior=freedom.prior * easing)
+            )
             wider, borrowed = model.widening(float(speed(best.state))), crossings["borrowed"][k]
             sky = best.curve @ used - best.information[0, 0] * np.array([best.flux, 1])
             row["terms"], row["starry"] = (*sky / wider**2, borrowed / wider), stamps.starry
@@ -141,8 +161,8 @@ def refine(
             (a, b), curve = best.curve * free, best.curve * used
             row["state"], row["snr"], row["curve"], row["error"] = best.state, best.snr, curve, np.nan
             if best.snr > 3:
-                row["precision"], row["pull"] = _precision(best, used)
-                row["error"] = _errors(row["precision"] + freedom.prior)
+                row["precision"], row["pull"] = precision_of(best, used, easing)
+                row["error"] = errors_of(row["precision"] + freedom.prior)
             row["left_out"] = best.curve - curve
             row["raw_snr"] = a.sum() / np.sqrt(b.sum()) if (used != free).any() else best.snr
             row["flux"], row["flux_err"] = np.array([best.flux, best.information[0, 0] ** -0.5]) * model.flux_unit
@@ -153,4 +173,9 @@ def refine(
             if not centred and best.snr > levels.threshold - 2:
                 moved.append(k)
         waiting = np.array(moved, int)
+    blank = ((out["curve"][:, 1] > 0) @ model.point_response**2) / model.flux_unit**2
+    for k in np.flatnonzero(
+        (out["snr"] > _BEND_SNR) & (out["flux_err"] ** -2 < _TAKEN_UP * blank) & bool(night.bends.size)
+    ):
+        _recentre(model, space, out[k], voxels)
     return out

@@ -39,7 +39,7 @@ log = logging.getLogger("xstack")
 
 
 @contextmanager
-def _without_fits_warnings() -> Iterator[None]:
+def without_fits_warnings() -> Iterator[None]:
     """astropy warns of every irregular card. What matters is in each exposure's notes."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", AstropyWarning)
@@ -140,7 +140,7 @@ def _catalogue(reading: Reading) -> Catalogue | None:
 
 def describe_files(files: list[Location], reading: Reading, runner: Runner) -> list[dict[str, Any]]:
     """Do all that ingest does but write the cube. Files that make no stack are still described."""
-    with _without_fits_warnings(), ExitStack() as scope:
+    with without_fits_warnings(), ExitStack() as scope:
         catalogue, frames = _catalogue(reading), read_frames(files, reading, runner)
         # Masters and patterns need a folder that the workers share.
         shared = runner.resources.scratch or (tempfile.gettempdir() if runner.cluster is None else ".")
@@ -199,7 +199,7 @@ def ingest_files(
     """Write the cube beside `path`, and move it there when it is whole."""
     job = signature(files, reading)
     with (
-        _without_fits_warnings(),
+        without_fits_warnings(),
         workspace(store.unfinished_folder(path), job, overwrite=overwrite) as work,
         runner.recording(work),
     ):

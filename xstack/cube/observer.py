@@ -16,7 +16,7 @@ from xstack.dynamics.observers import earth_fixed_offsets, site_offsets
 from xstack.errors import InputError
 
 TABLE, _SITE = "--table", "--site"
-_WAY_OUT = (
+WAY_OUT = (
     "Give --site, as an MPC code or LON,LAT[,HEIGHT_M]; or for a spacecraft, ingest with a --table that has "
     "obs_x_km, obs_y_km and obs_z_km."
 )
@@ -77,9 +77,7 @@ def observer_offsets(cube: xr.Dataset, layers: NDArray, site: str | None) -> NDA
         elif observer.get("source") == _SITE:
             observer = {"problem": "its header's position was overruled by --site at ingest"}
         if "problem" in observer:
-            raise InputError(
-                f"{Path(file).name}: the observer's position is unknown: {observer['problem']}. {_WAY_OUT}"
-            )
+            raise InputError(f"{Path(file).name}: the observer's position is unknown: {observer['problem']}. {WAY_OUT}")
         if "icrf_km" in observer:
             offsets[index] = [*observer["icrf_km"], *(observer["icrf_km_s"] or estimates.get(file, np.zeros(3)))]
         else:

@@ -12,7 +12,7 @@ from xstack.dynamics.mpcorb import read_mpcorb
 from xstack.dynamics.rows import covered_times, refuse
 from xstack.errors import InputError
 from xstack.paths import Name, locate
-from xstack.tables import Column, Rows, _content, read_rows
+from xstack.tables import Column, Rows, content_of, read_rows
 
 _ANGLES = ("inc", "node", "argPeri")
 _NEEDS = {
@@ -60,7 +60,7 @@ def _rows(source: Any) -> Rows:
     if not isinstance(source, Name):
         return read_rows(source if isinstance(source, Table) else Table.from_pandas(source), COLUMNS)
     path = locate(source)
-    return read_mpcorb(str(path), _content(path), COLUMNS) or read_rows(path, COLUMNS)
+    return read_mpcorb(str(path), content_of(path), COLUMNS) or read_rows(path, COLUMNS)
 
 
 def _ids(rows: Rows) -> NDArray:

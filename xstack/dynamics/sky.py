@@ -12,7 +12,7 @@ from xstack.dynamics.orbits import KnownOrbits
 from xstack.dynamics.planets import SUN
 from xstack.simd import kernel
 
-_DEFAULT_G = 0.15
+DEFAULT_G = 0.15
 _PLACE_ERROR_AU = 0.5 / AU_KM  # of the observer, mostly from taking UT1 to be UTC
 
 
@@ -64,7 +64,7 @@ def observe(orbits: KnownOrbits, mjd_utc: ArrayLike, offsets: ArrayLike, *, erro
             "delta": delta,
             "phase": np.degrees(phase),
             "mag": orbits.h[:, None]
-            + hg_dimming(distance, delta, phase, np.nan_to_num(orbits.g, nan=_DEFAULT_G)[:, None]),
+            + hg_dimming(distance, delta, phase, np.nan_to_num(orbits.g, nan=DEFAULT_G)[:, None]),
         }
     if errors:
         other = nbody.integrate(orbits.states, orbits.epoch_tdb, times, disturbed=True)

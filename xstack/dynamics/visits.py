@@ -12,7 +12,7 @@ from xstack.dynamics import observers
 from xstack.dynamics.rows import covered_times, refuse
 from xstack.errors import InputError
 from xstack.paths import Name, locate
-from xstack.tables import Column, Rows, _content, read_rows
+from xstack.tables import Column, Rows, content_of, read_rows
 
 _TIME = Column("mjd_utc", ("mjd",), unit="d", required=True)
 _POSITION = [Column(f"obs_{axis}_km", unit="km") for axis in "xyz"]
@@ -37,7 +37,7 @@ def _rows(times: Any) -> Rows:
             times = QTable({_TIME.name: times.ravel() if isinstance(times, Time) else np.ravel(times)})
         return read_rows(times if isinstance(times, Table) else Table.from_pandas(times), _COLUMNS)
     path = locate(times)
-    if (rows := _bare_list(str(path), _content(path))) is not None:
+    if (rows := _bare_list(str(path), content_of(path))) is not None:
         return rows
     try:
         return read_rows(path, _COLUMNS)

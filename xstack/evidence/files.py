@@ -91,7 +91,7 @@ def _files(result: Result, job: Job, gather: Callable) -> Iterator[tuple[str, by
     ]
     bands = sorted({row["band"] for row in attrs.get("exposures", []) if row["usable"] and row.get("band")})
     about = {name: result.table.meta[name] for name in SEARCH_KEYS}
-    about.update(wcs=job.wcs, site=attrs.get("site"), bands=bands, fwhm=job.stack.fwhm)
+    about.update(wcs=job.wcs, site=job.asked.reading.site or attrs.get("site"), bands=bands, fwhm=job.stack.fwhm)
     shared = Shared(result.model, result.space, plain(about), min(job.runner.sizes.memory_bytes / 20, 1e7))
     for row, content in gather(shared, result.tracks, own, job.runner):
         yield bundle_name(row + 1), content

@@ -11,7 +11,7 @@ from xstack.cube.stack import Stack
 from xstack.dynamics.cull import near_field
 from xstack.dynamics.kepler import hg_dimming
 from xstack.dynamics.orbits import KnownOrbits
-from xstack.dynamics.sky import _DEFAULT_G, observe
+from xstack.dynamics.sky import DEFAULT_G, observe
 from xstack.motion.space import Freedom, Space
 from xstack.tasks import Runner
 from xstack.workspace import Arrays
@@ -98,7 +98,7 @@ def _paths(stack: Stack, sky: Sky, orbits: KnownOrbits, rows: NDArray) -> NDArra
     xy, edges = _pixels(stack, sky, seen), stack.footprints - 0.5
     on = ((xy[..., ::-1] > edges[:, ::2]) & (xy[..., ::-1] < edges[:, 1::2])).all(axis=-1)
     paths = np.zeros(len(held := np.flatnonzero(on.any(axis=1))), path_dtype(len(stack)))
-    paths["orbit"], paths["on"], slopes = rows[held], on[held], np.nan_to_num(orbits.g[rows], nan=_DEFAULT_G)
+    paths["orbit"], paths["on"], slopes = rows[held], on[held], np.nan_to_num(orbits.g[rows], nan=DEFAULT_G)
     for path, k in zip(paths, held, strict=True):
         _fill(path, stack, sky, xy[k], {name: values[k] for name, values in seen.items()}, slopes[k])
     return paths

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from xstack.candidates import vet
 from xstack.candidates.fit import Solution, TrackFit
-from xstack.candidates.refine import Fitted, _errors, _fit, _precision
+from xstack.candidates.refine import Fitted, errors_of, fit_track, precision_of
 from xstack.candidates.stamps import TrackPixels, read_tracks
 from xstack.cube.stack import Stack
 from xstack.evidence.nulls import traced_dtype
@@ -69,7 +69,7 @@ def _forced(pixels: TrackPixels, state: NDArray, freedom: Freedom) -> Solution:
 
 def _climb(model: NoiseModel, start: NDArray, freedom: Freedom, voxels: float) -> Fitted:
     (pixels,) = read_tracks(model, None, start[None], voxels)
-    return _fit(pixels, start, 0.0, np.ones(len(model.stack), bool), freedom)
+    return fit_track(pixels, start, 0.0, np.ones(len(model.stack), bool), freedom)
 
 
 def _vet(stack: Stack, fitted: Fitted, wider: float, threshold: float) -> vet.Flag:
@@ -93,8 +93,8 @@ def _record(row: np.void, model: NoiseModel, fitted: Fitted, wider: float) -> No
     cover = best.curve[1] * used / model.point_response**2
     row["n"], row["error"], row["covariance"] = np.count_nonzero(cover > 0.02 * cover.max()), np.nan, np.nan
     if row["snr"] > 3:
-        precision = _precision(best, used)[0] / wider**2
-        row["error"][:2], row["covariance"] = _errors(precision), np.linalg.pinv(precision)
+        precision = precision_of(best, used)[0] / wider**2
+        row["error"][:2], row["covariance"] = errors_of(precision), np.linalg.pinv(precision)
 
 
 def _measure(row: np.void, model: NoiseModel, path: NDArray, rules: Rules) -> None:

@@ -5,12 +5,12 @@ from typing import Any
 from astropy.table import Table
 
 from xstack.known.catalogue import KNOWN
-from xstack.present.text import _MOST_ROWS, _columns, _printable
+from xstack.present.text import MOST_ROWS, as_columns, printable
 
 
 def _rows(table: Any, formats: dict[str, str]) -> list[str]:
-    more = [f"... and {len(table) - _MOST_ROWS} more"] * (len(table) > _MOST_ROWS)
-    return [_columns(Table(table[:_MOST_ROWS]).as_array(), formats), *more] if len(table) else []
+    more = [f"... and {len(table) - MOST_ROWS} more"] * (len(table) > MOST_ROWS)
+    return [as_columns(Table(table[:MOST_ROWS]).as_array(), formats), *more] if len(table) else []
 
 
 def stacks(table: Any, folder: str) -> str:
@@ -20,7 +20,7 @@ def stacks(table: Any, folder: str) -> str:
         f"{len(table)} of {table.meta['plan']['orbits']:,} orbits cross the exposures. {table['detected'].sum()} "
         f"detected, and {table['accepted'].sum()} accepted: {folder.rstrip('/')}/candidates.ecsv"
     )
-    return _printable("\n".join([*_rows(table, formats), summary]))
+    return printable("\n".join([*_rows(table, formats), summary]))
 
 
 def missed(known: Any, folder: str) -> str:
@@ -30,4 +30,4 @@ def missed(known: Any, folder: str) -> str:
         f"{len(known)} known objects are in the field. {(known['candidate'] > 0).sum()} match a candidate, and "
         f"{known['missed'].sum()} should have been seen and were not: {folder.rstrip('/')}/{KNOWN}"
     )
-    return _printable("\n".join([*(["Should have been seen:", *rows] if rows else []), summary]))
+    return printable("\n".join([*(["Should have been seen:", *rows] if rows else []), summary]))

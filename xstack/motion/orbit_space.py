@@ -50,7 +50,7 @@ class OrbitSpace(Space):
     def settled(self, states: NDArray) -> NDArray:
         """Whole states, from their first six values."""
         wanted = np.array(states[..., :FREE], ndmin=2)
-        wanted[:, 4] = wanted[:, 4].clip(self.limits[:, 0].min() / 10, self.limits[:, 0].max() * 3)
+        wanted[:, 4:] = wanted[:, 4:].clip(*self._widest)
         return self._states(*orbits_along(self.sight, wanted)).reshape(*states.shape[:-1], 4 + self.bends.shape[-1])
 
     def states(self, part: int, xy: NDArray, velocity: NDArray) -> NDArray:
@@ -84,15 +84,23 @@ class OrbitSpace(Space):
         return 10 ** (-0.4 * np.clip(mag[:-1] - mag[-1], -1, 5))
 
     def _draws(self, state: NDArray, low: NDArray, high: NDArray) -> NDArray:
-        """Changes to the distance and the radial velocity, spread evenly over a box."""
+        """Changes to the distance and the radial velocity, spread over a box evenly in log distance."""
         unit = np.column_stack([(np.arange(_DRAWS) + 0.5) / _DRAWS, np.arange(_DRAWS) * 0.6180339887 % 1])
-        return low + unit * (high - low) - state[4:FREE]
+        return (
+            np.column_stack([low[0] * (high[0] / low[0]) ** unit[:, 0], low[1] + unit[:, 1] * (high - low)[1]])
+            - state[4:FREE]
+        )
 
     @property
     def _range(self) -> NDArray:
         """(low or high, value), of all the parts."""
         ends = np.array([self.limits[..., 0].min(axis=0), self.limits[..., 1].max(axis=0)])
         return ends * [[1 / (1 + SLACK), 1], [1 + SLACK, 1]]
+
+    @property
+    def _widest(self) -> NDArray:
+        """Likewise, how far any fit may stray."""
+        return self._range * [[0.1, 5], [3, 5]]
 
     def freedom(self, state: NDArray) -> Freedom:
         """The prior is a little wider than the orbits of the range that have this line, if there are any."""
@@ -107,19 +115,24 @@ class OrbitSpace(Space):
     def posterior(self, track: np.void, slack: float = SLACK) -> tuple[NDArray, NDArray, bool]:
         """Orbits that fit a refined track, as `sight` has them, their weights, and whether they are of the range.
 
-        The prior is uniform in 1 / distance and radial velocity, over the orbits of the range. If none of those fits,
+        The prior is uniform in distance and radial velocity, over the orbits of the range. If none of those fits,
         it is the same over any orbits.
         """
-        state, precision, pull = track["state"], track["precision"], track["pull"]
+        state, size = track["state"], np.sqrt(np.abs(np.diag(track["precision"]))) + 1e-30
+        # What the static sky takes is approximate, and may leave less than nothing of a direction.
+        strengths, ways = np.linalg.eigh(track["precision"] / size / size[:, None])
+        ways, known = ways * size[:, None], strengths > 1e-9
+        precision = ways * np.where(known, strengths, 1e-9) @ ways.T
+        pull = ways[:, known] @ (ways[:, known].T @ (track["pull"] / size**2))
         orbit, _, inverse = self._slopes(state)
-        line = np.linalg.pinv(precision[:4, :4], hermitian=True)
+        line = np.linalg.inv(precision[:4, :4])
         follows = -line @ precision[:4, 4:]  # how the line must change with the other two
         tight, slope = precision[4:, 4:] + precision[4:, :4] @ follows, pull[4:] + pull[:4] @ follows
         spread = np.linalg.inv(tight + np.diag(np.ptp(self._range, axis=0) ** -2.0) / 25)
         box = state[4:FREE] + spread @ slope + _REACH * np.sqrt(np.diag(spread)) * np.array([[-1], [1]])
         noise = np.random.default_rng(0).multivariate_normal(line @ pull[:4], line, _DRAWS, check_valid="ignore")
         top = slope @ spread @ slope / 2
-        for inside, ends in ((True, np.clip(box, *self._range)), (False, np.maximum(box, [1e-5, -np.inf]))):
+        for inside, ends in ((True, np.clip(box, *self._range)), (False, box.clip(*self._widest))):
             changes = self._draws(state, *ends)
             orbits = orbit + np.column_stack([changes @ follows.T + noise, changes]) @ inverse.T
             log_weight = changes @ slope - ((changes @ tight) * changes).sum(axis=1) / 2
@@ -127,7 +140,7 @@ class OrbitSpace(Space):
                 log_weight[~self.motion.allows(cartesian(self.sight, orbits), slack)] = -np.inf
             if log_weight.max() > top - _REACH**2 / 2:
                 break
-        weights = np.exp(log_weight - log_weight.max())
+        weights = np.exp(log_weight - log_weight.max()) / (state[4] + changes[:, 0])
         return orbits, weights / weights.sum(), inside
 
     def outside(self, tracks: NDArray) -> NDArray:

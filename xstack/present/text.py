@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from astropy.table import Table
 
-_MOST_ROWS = 40
+MOST_ROWS = 40
 
 
-def _columns(rows: Any, formats: dict[str, str]) -> str:
+def as_columns(rows: Any, formats: dict[str, str]) -> str:
     cells = {
         name: ["-" if row[name] is None or row[name] != row[name] else format(row[name], spec) for row in rows]
         for name, spec in formats.items()
@@ -19,7 +19,7 @@ def _columns(rows: Any, formats: dict[str, str]) -> str:
     return "\n".join(Table(cells).pformat(max_lines=-1, max_width=-1))
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """File names and header values stay text: they cannot send a terminal control codes."""
     return "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in text)
 
@@ -34,11 +34,11 @@ def exposures(accounts: list[dict[str, Any]]) -> str:
     formats |= {"background": ".5g", "noise": ".4g", "flux_scale": ".3f", "zero_point": ".2f", "usable": ""}
     counts = Counter(note for row in rows for note in row["notes"])
     common = [note for note, count in counts.items() if count == len(rows) > 1]
-    lines = [_columns(rows, formats), "", *(f"Every file: {note}" for note in common)]
+    lines = [as_columns(rows, formats), "", *(f"Every file: {note}" for note in common)]
     for row in rows:
         if own := [note for note in row["notes"] if note not in common]:
             lines.append(f"{row['file']}: {'; '.join(own)}")
-    return _printable("\n".join(lines))
+    return printable("\n".join(lines))
 
 
 def cube(dataset: Any, path: str) -> str:
@@ -78,14 +78,14 @@ def candidates(table: Any, folder: str) -> str:
         formats = {name: spec for name, spec in formats.items() if name not in ("vx", "vy", "flux")}
         formats |= {"distance": ".4g", "distance_low": ".4g", "distance_high": ".4g", "delta": ".4g", "inc": ".1f"}
     formats |= {"known": ""} if "known" in table.colnames else {}
-    lines = [_columns(accepted[:_MOST_ROWS], formats)] if len(accepted) else []
-    if len(accepted) > _MOST_ROWS:
-        lines.append(f"... and {len(accepted) - _MOST_ROWS} more")
+    lines = [as_columns(accepted[:MOST_ROWS], formats)] if len(accepted) else []
+    if len(accepted) > MOST_ROWS:
+        lines.append(f"... and {len(accepted) - MOST_ROWS} more")
     lines.append(
         f"{len(accepted)} accepted above S/N {table.meta['threshold']:.2f}, and {len(table) - len(accepted)} "
         f"flagged: {folder.rstrip('/')}/candidates.ecsv"
     )
-    return _printable("\n".join([*lines[:-1], *_nulls(table.meta["nulls"]), *table.meta["notes"], lines[-1]]))
+    return printable("\n".join([*lines[:-1], *_nulls(table.meta["nulls"]), *table.meta["notes"], lines[-1]]))
 
 
 def _nulls(nulls: dict[str, Any] | None) -> list[str]:
@@ -101,7 +101,7 @@ def _nulls(nulls: dict[str, Any] | None) -> list[str]:
 
 def observations(table: Any, path: str) -> str:
     written = [f"{len(table)} observations of {len(set(table['trkSub']))} candidates: {path}"] if len(table) else []
-    return _printable("\n".join([*table.meta["notes"], *written]))
+    return printable("\n".join([*table.meta["notes"], *written]))
 
 
 def completeness(grid: Any, folder: str) -> str:
@@ -116,7 +116,7 @@ def completeness(grid: Any, folder: str) -> str:
         for row in fits
     ]
     lost = ", ".join(f"{count} at {stage}" for stage, count in about["lost_at"].items())
-    lines = [_columns(rows, formats), *([f"No fit: {fits[-1]['note']}."] if fits[-1]["note"] else [])]
+    lines = [as_columns(rows, formats), *([f"No fit: {fits[-1]['note']}."] if fits[-1]["note"] else [])]
     lines.append(
         f"Recovered {int(grid.n_recovered.sum())} of {int(grid.n_injected.sum())} fakes, with a threshold of "
         f"{about['threshold']:.2f}, in {about['passes']} {'pass' if about['passes'] == 1 else 'passes'}."
@@ -132,8 +132,9 @@ def fields(table: Any) -> str:
     rows = [{"field": name, **status} for name, status in table.meta["fields"].items()]
     formats = {"field": "", "state": "", "accepted": "d", "flagged": "d", "duplicates": "d", "threshold": ".2f"}
     accepted = int(table["accepted"].sum())
-    return _printable(
-        f"{_columns(rows, formats | {'seconds': '.1f'})}\n{accepted} accepted, and {len(table) - accepted} flagged, in "
+    return printable(
+        f"{as_columns(rows, formats | {'seconds': '.1f'})}\n"
+        f"{accepted} accepted, and {len(table) - accepted} flagged, in "
         f"{len(rows) - len(table.meta['failed'])} of {len(rows)} fields: {table.meta['output']}/candidates.ecsv"
         + (f"\nCompleteness: {table.meta['completeness']}" if table.meta["completeness"] else "")
     )
@@ -142,7 +143,7 @@ def fields(table: Any) -> str:
 def failures(table: Any) -> str:
     failed = list(table.meta["failed"])
     named = ", ".join(failed[:5]) + (f" and {len(failed) - 5} more" if len(failed) > 5 else "")
-    return _printable(
+    return printable(
         f"The table is incomplete: {named} failed. {table.meta['output']}/status.ecsv gives the causes. "
         "Running the same command again repeats only what failed."
     )
@@ -153,7 +154,7 @@ def demo(table: Any, folder: str) -> str:
     formats |= {"found_x": ".1f", "found_y": ".1f", "found_vx": ".2f", "found_vy": ".2f", "found_snr": ".1f"}
     found = int(np.isfinite(table["found_snr"]).sum())
     return (
-        f"{_columns(table, formats)}\nFound {found} of the {len(table)} planted movers, and accepted "
+        f"{as_columns(table, formats)}\nFound {found} of the {len(table)} planted movers, and accepted "
         f"{table.meta['others']} other tracks.\nPicture: {Path(folder) / 'demo.png'}\n"
         f"Table:   {Path(folder) / 'run' / 'candidates.ecsv'}"
     )

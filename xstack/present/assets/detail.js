@@ -118,6 +118,10 @@ function showFacts(row) {
     sky && ["RA, Dec", `${fixed(row.ra, 5)}°, ${fixed(row.dec, 5)}°`],
     ["x, y", `${fixed(row.x, 1)}, ${fixed(row.y, 1)} px at MJD ${fixed(row.mjd_utc, 5)} UTC`],
     ["Motion", `${sky ? `${fixed(rateOf(row), 2)}″/h at PA ${fixed(angleOf(row), 1)}°; ` : ""}${fixed(row.vx, 2)}, ${fixed(row.vy, 2)} px/h`],
+    known(row.distance) && ["Distance", `${figures(row.distance, 3)} au from the Sun${known(row.distance_low) ? ` (95%: ${figures(row.distance_low, 3)} to ${figures(row.distance_high, 3)})` : ""}`],
+    known(row.e) && ["Orbit", `e ${fixed(row.e, 2)} ± ${fixed(row.e_err, 2)}, i ${fixed(row.inc, 1)}° ± ${fixed(row.inc_err, 1)}°, q ${figures(row.q, 3)} ± ${figures(row.q_err)} au`],
+    known(row.predicted_ra) && ["Predicted", `${fixed(row.predicted_ra, 5)}°, ${fixed(row.predicted_dec, 5)}° within ${figures(row.predicted_err)}″ at MJD ${fixed(row.predicted_mjd_utc, 3)}`],
+    (row.known || row.ObjID) && ["Known as", row.known || row.ObjID],
     ["Flux", `${figures(row.flux, 3)} ± ${figures(row.flux_err)} counts${known(row.mag) ? `, mag ${fixed(row.mag, 2)}` : ""}`],
     ["Exposures", `${row.n_exposures}${row.curve ? ` of ${row.curve.exposures}` : ""}`],
   ]));

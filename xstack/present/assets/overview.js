@@ -121,12 +121,13 @@ function completenessParts() {
   const { figure, grid, fits, rate_unit: unit } = data.completeness;
   if (!(figure || grid || fits)) return [absent("Not measured. Run xstack completeness into this folder, and make the report again.")];
   const measure = (fit, name, digits) => (known(fit[name]) ? `${figures(fit[name], digits)} ± ${figures(fit[`${name}_err`])}` : "–");
-  const rates = (fit) => (fit.all_rates ? "all" : `${figures(fit.rate_low, 3)} to ${figures(fit.rate_high, 3)}`);
+  const by = fits?.some((fit) => known(fit.distance_low)) ? "distance" : "rate";
+  const rates = (fit) => (fit.all_rates ? "all" : `${figures(fit[`${by}_low`], 3)} to ${figures(fit[`${by}_high`], 3)}`);
   return [
     figure && element("img", { src: `data:image/png;base64,${figure}`, alt: "Completeness curves, losses and biases" }),
     grid && plot("medium", drawGrid),
     fits && tableOf(
-      [`Rate (${unit})`, "Fakes", "Half at magnitude", "Half at flux (counts)", "Plateau", "Width (mag)", ""],
+      [by === "rate" ? `Rate (${unit})` : "Distance (au)", "Fakes", "Half at magnitude", "Half at flux (counts)", "Plateau", "Width (mag)", ""],
       fits.map((fit) => [rates(fit), fit.n, measure(fit, "m50", 4), measure(fit, "flux50", 3), measure(fit, "plateau", 3), measure(fit, "width", 2), fit.note]),
     ),
   ];
