@@ -76,3 +76,16 @@ def test_survey_cutouts_keep_their_planes_and_their_star_stays_put(tmp_path):
     near = cube.image.fillna(0).sel(x=slice(x - 4, x + 4), y=slice(y - 4, y + 4)) ** 2
     for axis, expected in (("x", x), ("y", y)):
         np.testing.assert_allclose((near * near[axis]).sum(["x", "y"]) / near.sum(["x", "y"]), expected, atol=0.4)
+
+
+@pytest.mark.slow
+def test_an_orbit_search_finds_each_listed_mover(lowell):
+    found = accepted(xstack.search(lowell, xstack.Orbits([1.2, 4] * u.au), site="688"))
+    _has_each(found)
+    assert (found["distance_high"] / found["distance_low"])[found["snr"] < 30].min() > 1.3
+
+
+@pytest.mark.slow
+def test_a_spacecrafts_parallax_gives_a_comets_distance():
+    [comet] = accepted(xstack.search(DATA / "neossat_leonard", xstack.Orbits([0.8, 2] * u.au)))
+    assert comet["delta"] == pytest.approx(1.16, rel=0.1)

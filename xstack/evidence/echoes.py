@@ -26,6 +26,9 @@ def _pairs_along(images: Images, night: Night, state: NDArray) -> NDArray:
 
 def is_trough(images: Images, night: Night, state: NDArray, snr: float) -> bool:
     """Whether an inverted track, run backward, is about as strong in the real `images`."""
+    stack = images.model.stack
+    if stack.visits[-1] == 1 and not stack.differenced:  # Each visit's residuals are then the other's, inverted.
+        return True
     a, b = _pairs_along(images, night, state * np.pad([1, 1, -1, -1], (0, len(state) - 4))).sum(axis=1)
     return bool(a > _ALIKE * snr * np.sqrt(b))
 

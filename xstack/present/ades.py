@@ -1,6 +1,5 @@
 """A search's positions in the Minor Planet Center's format, ADES. It writes a file and sends nothing."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator
