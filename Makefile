@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow test-servers lint bench bench-ingest bench-cluster bench-evidence gpu-check
+.PHONY: demo test test-slow test-servers lint bench bench-ingest bench-cluster bench-evidence bench-orbits gpu-check
 
 demo: $(READY)
 	$(BIN)/xstack demo -o xstack-demo --overwrite
@@ -36,6 +36,10 @@ bench-evidence: $(READY)
 	$(BIN)/python -m benchmarks.ecad
 	$(BIN)/python -m benchmarks.report
 	$(BIN)/python -m benchmarks.speed nulls
+
+bench-orbits: $(READY)
+	$(BIN)/python -m benchmarks.orbits
+	$(BIN)/python -m benchmarks.ephemeris
 
 # With the Python that you run, so that it works in any environment that has CuPy.
 gpu-check:
