@@ -73,11 +73,13 @@ def _compare(name, campaign, folder):
     samples = orbits * campaign.exposures * np.prod(campaign.shape)
     ratio, found = samples / rate / np.median(seconds), campaign.match(bodies, table) >= 0
     bright = np.array([body.snr for body in bodies]) > THRESHOLD + 2
+    plan = table.meta["plan"]
     print(
-        f"{name}: {orbits:.2g} reference orbits, {samples:.2g} samples. {np.median(seconds):.1f} s against {samples / rate:.0f} s "
-        f"({rate / CPU_COUNT:.2g} samples/s a core): {ratio:.0f} times as fast, with {table.meta['plan']['templates']:,} templates in "
-        f"{table.meta['plan']['slices']} slices. Offsets took {spent[0] / busy:.1%}. Found {found.sum()} of {len(bodies)}, "
-        f"{found[bright].sum()} of the {bright.sum()} above S/N {THRESHOLD + 2:g}, and {table['accepted'].sum() - found.sum()} others."
+        f"{name}: {orbits:.2g} reference orbits, {samples:.2g} samples. {np.median(seconds):.1f} s against "
+        f"{samples / rate:.0f} s ({rate / CPU_COUNT:.2g} samples/s a core): {ratio:.0f} times as fast, with "
+        f"{plan['templates']:,} templates in {plan['slices']} slices. Offsets took {spent[0] / busy:.1%}. "
+        f"Found {found.sum()} of {len(bodies)}, {found[bright].sum()} of the {bright.sum()} above S/N "
+        f"{THRESHOLD + 2:g}, and {table['accepted'].sum() - found.sum()} others."
     )
     return ratio >= FLOOR and spent[0] < 0.1 * busy
 

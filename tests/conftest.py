@@ -31,6 +31,12 @@ def place(request):
         yield (lambda *arrays: nullcontext(arrays)) if request.param == "cpu" else gpu.holding
 
 
+@pytest.fixture
+def no_nulls(monkeypatch):
+    """For tests of other things. The Gaussian threshold is the lower one, and several times as quick."""
+    monkeypatch.setattr("xstack.settings.DEFAULT_NULLS", 0)
+
+
 @pytest.fixture(scope="session")
 def awkward(tmp_path_factory):
     """Not square, at high declination, across RA = 0, mirrored, with uneven times, lopsided PSFs and a gap."""

@@ -63,7 +63,7 @@ def power_cut():
     raise RuntimeError("power cut")
 
 
-def test_an_interrupted_search_repeats_nothing_and_refuses_other_settings(search, tmp_path, monkeypatch):
+def test_an_interrupted_search_repeats_nothing_and_refuses_other_settings(search, tmp_path, monkeypatch, no_nulls):
     before_refining(monkeypatch, power_cut)
     with pytest.raises(RuntimeError):
         search(workers=1)
@@ -71,8 +71,7 @@ def test_an_interrupted_search_repeats_nothing_and_refuses_other_settings(search
     with pytest.raises(xstack.InputError, match=r"other settings \(rate\)"):
         search(pixels(2, 9))
     resumed = search(workers=40)
-    assert resumed.meta["tasks_reused"] >= 3
-    assert resumed.meta["tasks_run"] + resumed.meta["tasks_reused"] == search(output=None, workers=1).meta["tasks_run"]
+    assert resumed.meta["tasks_run"] == 1 and resumed.meta["tasks_reused"] >= 3
     assert_same_objects(resumed, search(output=None), 1e-9)
     with pytest.raises(xstack.InputError, match="--overwrite"):
         search()

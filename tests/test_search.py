@@ -14,6 +14,8 @@ from tests.helpers import accepted, assert_same_objects, mover, name_of, pixels,
 from xstack.candidates.table import COLUMNS
 from xstack.synthetic import ZERO_POINT, Night
 
+pytestmark = pytest.mark.usefixtures("no_nulls")
+
 
 def test_awkward_night_gives_true_sky_positions_rates_and_magnitudes(awkward):
     night, table = awkward.night, awkward.table
@@ -50,7 +52,7 @@ def test_blocks_of_the_bank_equal_one_block(tmp_path):
 
 
 def test_the_order_of_files_changes_nothing(awkward):
-    again = xstack.search(sorted(awkward.frames.iterdir(), reverse=True), awkward.motion)
+    again = xstack.search(sorted(awkward.frames.iterdir(), reverse=True), awkward.motion, nulls=3)
     for name in ("x", "y", "vx", "vy", "snr", "flags"):
         assert (again[name] == awkward.table[name]).all()
 

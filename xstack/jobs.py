@@ -162,7 +162,7 @@ def open_job(
     results: tuple[str, ...] = (RESULT, f"{BUNDLES}/{MANIFEST}"),
 ) -> Iterator[Job]:
     """Claim the output and make the cube. Interrupted work resumes only if `wanted` is the same."""
-    found, reading = asked.found, asked.reading
+    found, reading, on_orbits = asked.found, asked.reading, isinstance(asked.motion, Orbits) or asked.catalogue
     with ExitStack() as scope:
         folder = resolve(output or scope.enter_context(tempfile.TemporaryDirectory(prefix="xstack-")))
         work = scope.enter_context(workspace(folder / "unfinished", wanted, overwrite=overwrite, kept=bool(output)))
@@ -181,13 +181,12 @@ def open_job(
             path = (scratch if not output or runner.unshared(work.folder) else folder) / "cube.zarr"
             recipe = signature(found, reading)  # A zero point can be given to a cube that was made without one.
             made = store.stored_attrs(path).get("made_from") in (recipe, {**recipe, "zero_point": None})
-            if asked.catalogue and not made:
+            if on_orbits and not made:
                 require_headers(found, reading, runner)
             found = store.open_cube(path) if made else ingest_files(found, path, reading, runner, overwrite=overwrite)
         stack = stack_of(found, differenced=reading.differenced)
-        if asked.catalogue:
+        if on_orbits:
             require_wcs(bool(found.attrs.get("wcs")))
-        if isinstance(asked.motion, Orbits) or asked.catalogue:
             stack = replace(stack, observer=observer_offsets(found, stack.layers, reading.site))
         yield Job(asked, found, stack, runner, work, scratch)
 

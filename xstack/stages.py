@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from xstack.buffers import Buffers
 from xstack.candidates.follow import Night, follow, night_of, promising, sharpened, track_dtype
+from xstack.candidates.links import ambiguous
 from xstack.candidates.peel import CLEAR, peel
 from xstack.candidates.refine import Levels, refine, refined_dtype
 from xstack.candidates.vet import Flag, outliers, vet_curve
@@ -197,6 +198,9 @@ def search_images(images: Images, plan: Plan, runner: Runner) -> Found:
     tracks, refined = _refine_all(followed, context, runner, plan.sizes.threads)
     if len(tracks):
         tracks["flags"][design.space.outside(tracks)] |= Flag.OUTSIDE_BANK
+    if night.bends.size:
+        strong = np.flatnonzero(tracks["snr"] >= design.vetting)
+        tracks["flags"][strong[ambiguous(tracks[strong], night)]] |= Flag.AMBIGUOUS_LINK
     return Found(tracks, refined, followed, context)
 
 

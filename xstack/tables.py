@@ -282,7 +282,8 @@ def _array(where: str, data: Any, column: Column) -> NDArray:
 
 
 def _is_comment(line: str) -> bool:
-    return line.lstrip().startswith("#") and not line.startswith("#N/A")
+    """A spreadsheet's error, such as #DIV/0!, is a cell."""
+    return line.lstrip().startswith("#") and not re.match(r"#(N/A|[A-Z]+[?!]|DIV/0!)", line)
 
 
 def _split(line: str, separator: str) -> list[str]:

@@ -10,6 +10,7 @@ from tests.helpers import mover, pixels, write
 from xstack.candidates.vet import Flag, outliers, vet_curve
 from xstack.synthetic import Night
 
+pytestmark = pytest.mark.usefixtures("no_nulls")
 NIGHT = Night(shape=(200, 200), exposures=36, seeing_change=0.1, moffat_beta=3.0, stars_per_mpx=1500, seed=6)
 BLANK = Night(shape=(128, 128), exposures=36, seed=7)
 

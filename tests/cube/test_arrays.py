@@ -11,6 +11,7 @@ from tests.helpers import pixels
 from xstack.cube import exposure
 from xstack.synthetic import Night
 
+pytestmark = pytest.mark.usefixtures("no_nulls")
 NIGHT = Night(shape=(48, 64), exposures=4)
 HDUS = list(NIGHT.frames([]))
 IMAGES, MJD = np.array([hdu.data for hdu in HDUS]), NIGHT.middle_mjd + NIGHT.hours / 24

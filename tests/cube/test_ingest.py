@@ -12,6 +12,8 @@ from xstack.cube import exposure
 from xstack.cube.schema import VARIABLES
 from xstack.synthetic import Night
 
+pytestmark = pytest.mark.usefixtures("no_nulls")
+
 
 def test_xarray_alone_reads_what_was_measured(awkward):
     cube, night = xr.open_zarr(awkward.folder / "cube.zarr", consolidated=False), awkward.night

@@ -12,6 +12,7 @@ import xstack
 from tests.helpers import accepted, mover, name_of, pixels, write
 from xstack.synthetic import Night
 
+pytestmark = pytest.mark.usefixtures("no_nulls")
 NIGHT = Night((220, 260), 20, fwhm=3.2, seeing_change=0.06, dither_px=4, stars_per_mpx=2000, seed=5)
 MOVERS = [mover(NIGHT, 70, 150, 7, -3, 16), mover(NIGHT, 180, 70, -4, -6, 60)]
 

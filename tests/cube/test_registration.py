@@ -16,6 +16,7 @@ from xstack.cube.astrometry import Sky
 from xstack.cube.matching import match_blindly
 from xstack.synthetic import ZERO_POINT, Night
 
+pytestmark = pytest.mark.usefixtures("no_nulls")
 NIGHT = Night((200, 240), 14, fwhm=3.0, seeing_change=0.08, cloud_mag=0.3, dither_px=4, stars_per_mpx=3000, seed=2)
 
 

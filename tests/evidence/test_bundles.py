@@ -53,11 +53,19 @@ def test_a_changed_table_is_named(run):
     for changed, named in (
         (text.replace(" True 2 ", " True 3 ", 1), "Candidate 1 .* in level"),
         (text.replace("dismissal: 0.02", "dismissal: 0.03"), "in settings"),
+        (text.replace("certified_false_alarm: 0.", "certified_false_alarm: 0.0"), "in nulls"),
         (text[: text.rstrip().rindex("\n")], "lost the row"),
     ):
+        assert changed != text
         table.write_text(changed)
         with pytest.raises(xstack.InputError, match=named):
             xstack.verify(run)
+
+
+def test_a_changed_parquet_file_is_named(run):
+    (run / "candidates.parquet").write_bytes(b"junk")
+    with pytest.raises(xstack.InputError, match=r"candidates\.parquet differs"):
+        xstack.verify(run)
 
 
 def test_a_score_that_the_pairs_do_not_give_is_named_though_every_hash_is_redone(run):

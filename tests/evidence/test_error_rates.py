@@ -35,5 +35,5 @@ def test_level_2_holds_its_false_discovery_rate(tmp_path, nights):
             f"fdr {fdr}: {share:.2%} false ({sum(false)} of {sum(claims)}); recall {found.mean():.1%}, and "
             f"{found[snr > 15].mean():.1%} above S/N 15; {sum(touched)} of {artefacts} artefacts at level 2"
         )
-        assert share <= fdr and sum(touched) < 1e-3 * artefacts
+        assert share <= fdr and sum(touched) < max(1e-3 * artefacts, 2)  # Three nights have under 1,000.
     assert found[snr > 15].mean() > 0.8

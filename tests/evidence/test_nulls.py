@@ -121,3 +121,34 @@ def test_two_exposures_have_only_the_inverted_null(tmp_path):
     night = replace(NIGHT, exposures=2, stars_per_mpx=0)
     table = xstack.search(write(night, tmp_path, [mover(night, 50, 50, 4, 3, 60)]), MOTION, differenced=True)
     assert [run["kind"] for run in table.meta["nulls"]["runs"]] == ["inverted"] and table["accepted"].sum() == 1
+
+
+SLOW = [(30, 30, 5, 3, 14), (130, 30, -6, 2, 16), (30, 130, 2, -7, 18), (130, 130, -4, -4, 20)]
+
+
+def with_fast_movers(night, folder):
+    """Four movers of the searched rates, and three bright ones that are too fast for them."""
+    random, movers = np.random.default_rng(night.seed), [mover(night, *track) for track in SLOW]
+    velocities = random.uniform(16, 30, 3) * np.exp(2j * np.pi * random.uniform(size=3))
+    fast = [mover(night, *random.uniform(50, 110, 2), v.real, v.imag, random.uniform(20, 60)) for v in velocities]
+    table = xstack.search(write(night, folder, movers + fast), MOTION, output=folder / "run")
+    return table, night.match(movers, table)
+
+
+@pytest.mark.parametrize("exposures", [5, 8])
+def test_movers_too_fast_for_the_search_do_not_raise_its_threshold(tmp_path, exposures):
+    for seed in range(2):
+        night = Night((160, 160), exposures, span_h=3, fwhm=3.0, stars_per_mpx=1000, seed=seed)
+        table, rows = with_fast_movers(night, tmp_path / str(seed))
+        assert table.meta["threshold"] < 8 and (rows >= 0).sum() >= 3
+
+
+def test_two_short_visits_give_two_positions_and_no_level_2(tmp_path):
+    class Visits(Night):
+        hours = np.r_[np.linspace(0, 0.15, 8), np.linspace(2.85, 3, 8)] - 1.5
+
+    night = Visits((160, 160), 16, span_h=3, fwhm=3.0, stars_per_mpx=1000, seed=1)
+    table, rows = with_fast_movers(night, tmp_path)
+    assert (rows >= 0).sum() >= 3 and table["level"].max() < 2 and "two visits" in table.meta["notes"][0]
+    times = np.array([each["mjd_utc"] for each in open_run(tmp_path / "run").bundle(rows.max()).about["positions"]])
+    assert (times - night.middle_mjd) * 24 == pytest.approx([-1.425, 1.425], abs=0.05)

@@ -15,6 +15,7 @@ from xstack.cli.main import main
 from xstack.injection import passes
 from xstack.synthetic import Mover, Night
 
+pytestmark = pytest.mark.usefixtures("no_nulls")
 WHITE = Night((300, 300), 16, sky=1e5, seed=11)
 STARRY = Night(
     (320, 320),

@@ -89,9 +89,7 @@ def test_depth_is_near_the_ideal_matched_filter(tmp_path, campaign):
     sign = 2 * np.array(found) - 1
     fit = optimize.minimize(lambda p: -stats.norm.logcdf(sign * (np.array(snr) - p[0]) / p[1]).sum(), [THRESHOLD, 1])
     loss, error = 2.5 * np.log10(fit.x[0] / THRESHOLD), 1.086 * fit.hess_inv[0, 0] ** 0.5 / fit.x[0]
-    print(
-        f"\nloss {loss:+.3f} +- {error:.3f} mag, from {len(snr)}; {np.mean(inside):.1%} of the distances in their intervals"
-    )
+    print(f"\nloss {loss:+.3f} +- {error:.3f} mag, from {len(snr)}; {np.mean(inside):.1%} of the distances covered")
     assert loss < 0.1 and np.mean(inside) > 0.88
 
 
@@ -146,7 +144,8 @@ def test_few_orbits_lose_more_than_the_mismatch_budget(tmp_path, campaign, dista
         )
     print(
         f"\n{(losses > budget).sum()} of {len(losses)} over {budget}; mean {losses.mean():.3f} and 99% "
-        f"{np.quantile(losses, 0.99):.3f}; planned {summary['mismatch']:.3f} and {summary['worst_mismatch']:.3f}, in {summary['slices']} slices"
+        f"{np.quantile(losses, 0.99):.3f}; planned "
+        f"{summary['mismatch']:.3f} and {summary['worst_mismatch']:.3f}, in {summary['slices']} slices"
     )
     assert (losses > budget).mean() < 0.01
 
@@ -185,3 +184,25 @@ def test_long_trails_are_found_through_wider_filters(tmp_path, speed):
     table = xstack.search(write(night, tmp_path, movers), pixels(0.8 * speed, 1.3 * speed), differenced=True, nulls=0)
     assert table.meta["plan"]["start_stride_px"] > 1 and sorted(night.match(movers, table)) == [0, 1, 2]
     np.testing.assert_allclose(table["flux"][:3], movers[0].flux, rtol=0.2)
+
+
+def test_two_nights_a_week_apart_are_not_taken_for_an_orbit(tmp_path):
+    campaign = replace(GROUND, nights=8, shape=(256, 256), seed=1)
+    bodies = campaign.bodies(6, distance=(42, 48), inclination=(0, 10), snr=(30, 40), eccentricity=(0, 0.1))
+    cube = cube_of(campaign, bodies, tmp_path).isel(exposure=np.flatnonzero(campaign.night % 7 == 0)).compute()
+    table = xstack.search(cube, xstack.Orbits([35, 60], [0, 30]), nulls=0)
+    assert "ambiguous_link" in table["flags"]
+    assert set(np.flatnonzero(table["accepted"])) <= set(campaign.match(bodies, table))
+
+
+def test_the_asked_range_does_not_cut_an_interval_short(tmp_path):
+    campaign = replace(GROUND, nights=3)
+    bodies = campaign.bodies(10, distance=(43, 50), snr=(20, 30))
+    table = xstack.search(cube_of(campaign, bodies, tmp_path), xstack.Orbits([30, 42], [0, 30]), nulls=0)
+    rows = campaign.match(bodies, table)
+    found = [(body.r, table[row]) for body, row in zip(bodies, rows, strict=True) if row >= 0]
+    assert (
+        len(found) >= 3
+        and np.mean([row["distance_low"].value < r < row["distance_high"].value for r, row in found]) > 0.6
+    )
+    assert (table["distance"][table["snr"] > 15] < 70 * u.au).all() and (table["predicted_err"] > 0).all()

@@ -146,6 +146,7 @@ def test_patches_give_the_whole_search_and_resume(tmp_path, monkeypatch):
     assert (night.match(movers, table) >= 0).all()
     assert_same_objects(table, whole, tolerance=0.2)
     assert table.meta["fields"]["m"]["threshold"] == pytest.approx(whole.meta["threshold"], abs=0.5)
+    assert xstack.report(tmp_path / "out").path.exists()
     assert len(xstack.verify(tmp_path / "out")) == len(table) and (table["level"][table["accepted"]] == 2).all()
 
 

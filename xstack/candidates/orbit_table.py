@@ -42,7 +42,10 @@ ORBIT_COLUMNS: dict[str, Any] = {
         for k, name in enumerate(_STATE)
     },
     **_ELEMENTS,
-    **{f"{name}_err": (_ELEMENTS[name][0], f"standard deviation of {name}") for name in ("e", "inc", "q")},
+    **{
+        f"{name}_err": (_ELEMENTS[name][0], f"rms of the orbits that fit, about that {name}")
+        for name in ("e", "inc", "q")
+    },
     **{f"cov_{i + 1}{j + 1}": (None, "covariance of the state, in au and days") for i, j in _PAIRS},
 }
 
@@ -71,17 +74,17 @@ def _row(space: OrbitSpace, track: np.void, days: float, earth: NDArray) -> dict
     ecliptic, distance = to_ecliptic(states), np.linalg.norm(emitted[1:, :3], axis=1)
     found = {**elements(ecliptic), "delta": delta}
 
-    def spread(values: NDArray) -> NDArray:
-        return np.cov(values[1:], rowvar=False, aweights=weights, ddof=0)
+    def error(values: NDArray) -> float:
+        return float(np.sqrt(np.average((values[1:] - values[0]) ** 2, weights=weights)))
 
     low, middle, high = np.quantile(distance, [0.025, 0.5, 0.975], weights=weights, method="inverted_cdf")
-    covariance = spread(ecliptic)
+    covariance = np.cov(ecliptic[1:], rowvar=False, aweights=weights, ddof=0)
     return {
         **{"distance": middle, "distance_low": low, "distance_high": high},
         "delta": np.quantile(delta[1:], 0.5, weights=weights, method="inverted_cdf"),
         **{f"orbit_{name}": value for name, value in zip(_STATE, ecliptic[0], strict=True)},
         **{name: found[name][0] for name in _ELEMENTS},
-        **{f"{name}_err": float(np.sqrt(spread(found[name]))) for name in ("delta", "e", "inc", "q")},
+        **{f"{name}_err": error(found[name]) for name in ("delta", "e", "inc", "q")},
         **{f"cov_{i + 1}{j + 1}": covariance[i, j] for i, j in _PAIRS},
         **_prediction(states, weights, days, earth),
     }

@@ -24,6 +24,7 @@ class Flag(IntFlag):
     OUTSIDE_BANK = 32
     EXTENDED = 64
     BELOW_THRESHOLD = 128
+    AMBIGUOUS_LINK = 256
 
 
 MEANINGS = {
@@ -34,6 +35,7 @@ MEANINGS = {
     Flag.EDGE: "the signal is found only at the edge of the data",
     Flag.OUTSIDE_BANK: "the refined velocity is outside the range that was asked for",
     Flag.EXTENDED: "the stack shows a ridge or a patch, such as a ghost or a dust ring, and no point on it",
+    Flag.AMBIGUOUS_LINK: "an orbit rests on two nights, and another source would fit one of them as well",
     Flag.BELOW_THRESHOLD: "the S/N is under the threshold, but above that for Gaussian noise or at level 1 or 2",
 }
 _SIGNIFICANCE = 3.0

@@ -24,7 +24,7 @@ from xstack.motion.space import Space
 from xstack.settings import DEFAULT_FALSE_ALARM, Detection
 from xstack.tasks import Sizes
 
-MOST_TEMPLATES, MOST_FALSE_TRACKS, MOST_DAYS = 1e8, 1e5, 7
+MOST_TEMPLATES, MOST_FALSE_TRACKS, MOST_DAYS = 1e7, 1e5, 7
 _FOLLOW_SCATTER = 0.45  # Refinement seldom adds more S/N than this.
 _BYTES_PER_TASK = 0.2  # the share of memory that is left for all but cutouts and planes
 _SECONDS_PER_VOXEL = 1e-8
@@ -95,10 +95,6 @@ def _seconds(stack: Stack, design: Design, task: ScreenTask) -> float:
 
 def space_of(stack: Stack, metric: Metric, motion: Motion, wcs: str, detection: Detection) -> Space:
     if isinstance(motion, Orbits):
-        if not wcs:
-            raise InputError(
-                "The exposures have no WCS, which an orbit search needs. Solve them, or search with --rate."
-            )
         return orbit_space(motion, stack, metric, wcs, detection.mismatch_budget(orbits=True))
     ring = motion.in_pixels(wcs, Box(*(np.array(stack.bounds) + np.repeat(stack.origin[::-1], 2)).tolist()))
     return LineSpace([ring], no_bends(len(stack)), np.zeros((1, 0)), np.inf, ring.sector, stack.origin, metric.margin)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -55,23 +56,26 @@ def _on_sky(found: list[dict[str, Any]], wcs: str, zero_point: float | None) -> 
             each.update(mag=zero_point - 2.5 * np.log10(each["flux"]), mag_err=2.5 / np.log(10) / each["snr"])
 
 
-def _measure(space: Space, pixels: TrackPixels, track: Any) -> tuple[dict[str, NDArray], dict[str, Any]]:
+def _positions(space: Space, pixels: TrackPixels, track: Any) -> list[dict[str, Any]]:
     shift = Freedom.first(2, len(track["state"]))._replace(brightness=space.brightness(track["state"]))
     fit = TrackFit(pixels, track["state"], max(track["flux"], 0) / pixels.model.flux_unit, shift)
-    arrays, scale = stamps.pictures(pixels, track["used"], track["pairs"][1])
-    arrays.update(
-        pairs=track["pairs"],
-        used=track["used"],
-        group=split(track["pairs"][1] * track["used"], pixels.model.stack.visits),
-    )
+    return stamps.positions(pixels, fit, track)
+
+
+def _measure(pixels: TrackPixels, track: Any, found: list[dict[str, Any]]) -> tuple[dict[str, NDArray], dict[str, Any]]:
+    pairs, used = track["pairs"], track["used"]
+    arrays, scale = stamps.pictures(pixels, used, pairs[1])
+    arrays.update(pairs=pairs, used=used, group=split(pairs[1] * used, pixels.model.stack.visits))
     score = dict(zip(track["terms"].dtype.names, track["terms"].tolist(), strict=True))
-    return arrays, {"score": score, "stamp_scale": scale, "positions": stamps.positions(pixels, fit, track)}
+    return arrays, {"score": score, "stamp_scale": scale, "positions": found}
 
 
 def _bundle_task(shared: Shared, task: _Task) -> Arrays:
     stack, order = shared.model.stack, np.argsort(speed(task.tracks["state"]), kind="stable")
-    pixels = read_tracks(shared.model, None, task.tracks["state"][order], shared.voxels, stamps.REACH_FWHM)
-    measured = [_measure(shared.space, *pair) for pair in zip(pixels, task.tracks[order], strict=True)]
+    tracks = task.tracks[order]
+    read = partial(read_tracks, shared.model, None, tracks["state"], shared.voxels)
+    positions = [_positions(shared.space, *pair) for pair in zip(read(), tracks, strict=True)]
+    measured = [_measure(*each) for each in zip(read(stamps.REACH_FWHM), tracks, positions, strict=True)]
     found = [each for _, about in measured for each in about["positions"]]
     _on_sky(found, shared.about["wcs"], shared.about["zero_point"])
     contents = [

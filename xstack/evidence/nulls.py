@@ -132,7 +132,9 @@ def _nulls(job: Job, plan: Plan, images: Images) -> Iterator[tuple[int, Images, 
 
 def _without_movers(job: Job, plan: Plan, found: Found) -> tuple[Images, NDArray]:
     tracks, context = found.tracks, found.context
-    movers = tracks[(tracks["flags"] & ~Flag.OUTSIDE_BANK == 0) & (tracks["snr"] >= plan.cuts.screened)]
+    movers = tracks[
+        (tracks["flags"] & ~(Flag.OUTSIDE_BANK | Flag.AMBIGUOUS_LINK) == 0) & (tracks["snr"] >= plan.cuts.screened)
+    ]
     if len(movers) == 0:
         return context.images, movers
     model = views.without(context.images.model, context.night, movers)

@@ -28,8 +28,8 @@ from xstack.stages import measure_noise
 from xstack.workspace import Arrays
 
 _TWO_VISITS = (
-    "With two visits, a track that hardly moves within either may join two unrelated sources. No null search measures "
-    "how often, so such tracks stay under level 2, and their false_tracks leaves that out."
+    "With two visits or two nights, a track may join two unrelated sources. No null search measures how often, so "
+    "such tracks stay under level 2, and neither their false_tracks nor their errors allow for it."
 )
 
 
@@ -68,7 +68,7 @@ def _notes(comparison: Comparison, assessed: QTable, job: Job) -> list[str]:
     if resolution["unresolved"] and (accepted & (assessed["level"] < 2)).any():
         have = max(assessed.meta["strata"].values())
         wanted = max(
-            int(np.ceil(1.2 * resolution["views_needed"] / have * comparison.pooled.sum())),
+            int(np.ceil(1.6 * resolution["views_needed"] / have * comparison.pooled.sum())),
             job.asked.detection.shuffles + 1,
         )
         notes.append(

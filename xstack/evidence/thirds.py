@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xstack.cube.stack import Stack
+from xstack.motion.metric import nights_of
 from xstack.motion.paths import speed
 
 GROUPS = 3
@@ -30,12 +31,14 @@ def split(information: NDArray, visits: NDArray, parts: int = GROUPS) -> NDArray
 
 
 def shows_motion(tracks: NDArray, stack: Stack) -> NDArray:
-    """Any two points make a line, so two visits prove motion only if the track clearly moves within one."""
+    """Any two points make a line, so two visits prove motion only if the track clearly moves within one.
+
+    Two nights never do, as distant objects all move much alike within a night.
+    """
     longest = (stack.hours - stack.hours[np.searchsorted(stack.visits, stack.visits)]).max()
-    points = len(np.unique(stack.mjd_utc)) == 2
-    return (stack.visits[-1] != 1 and not points) | (
-        speed(tracks["state"]) * longest * (not points) > _MOVED * stack.fwhm
-    )
+    if len(np.unique(stack.mjd_utc)) == 2 or nights_of(stack.hours)[-1] == 1:
+        return np.zeros(len(tracks), bool)
+    return (stack.visits[-1] != 1) | (speed(tracks["state"]) * longest > _MOVED * stack.fwhm)
 
 
 def views_of(tracks: NDArray, stack: Stack) -> dict[str, NDArray]:

@@ -1,4 +1,4 @@
-"""What a job with known orbits needs, checked before the work."""
+"""What a job with orbits needs, checked before the work."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from xstack.tasks import Runner
 
 def require_wcs(present: bool) -> None:
     if not present:
-        raise InputError("The exposures have no WCS, so known orbits cannot be placed on them. Solve them first.")
+        raise InputError("The exposures have no WCS, so orbits cannot be placed on them. Solve them first.")
 
 
 def require_headers(files: list[Location], reading: Reading, runner: Runner) -> None:

@@ -13,17 +13,19 @@ from xstack.cube.stack import Stack
 from xstack.dynamics.kepler import hg_dimming, propagate
 from xstack.errors import InputError
 from xstack.motion.metric import Metric, bin_times
-from xstack.motion.orbits import Orbits
+from xstack.motion.orbits import Orbits, is_bound
 from xstack.motion.paths import speed
 from xstack.motion.sight import Sight, cartesian, orbits_along, paths_of, sight_of, split_paths
 from xstack.motion.slices import Slice, bends_of, corners_of, make_slices, rms
 from xstack.motion.space import Freedom, Space
 
 FREE = 6
-SLACK = 0.02  # An orbit counts as inside the range if its distance and speed are within this share of it.
+SLACK = 0.03  # An orbit counts as inside the range if its distance and speed are within this share of it.
 _PLANNING_TIMES, _SAMPLES, _MOST_BENDS = 48, 600, 16
 _LEFT_OVER, _OVER_A_TILE = 0.006, 0.2  # sigmas of the PSF, rms: what the bends leave out, and their change in a tile
 _MISS = 0.9  # sigmas rms at the edge of a slice, for a mismatch budget of 1
+_BEYOND = 0.1  # the prior on a bound orbit outside the range
+_ZOOMS, _ENOUGH = 3, 20  # rounds of draws, and the fewest that describe an orbit
 _DRAWS, _REACH = 2000, 4.0  # of an orbit's distance and radial velocity, and how many of their errors they span
 
 
@@ -112,11 +114,11 @@ class OrbitSpace(Space):
         prior[4:, 4:] = np.diag(1 / (2 * changes.var(axis=0) + 1e-4 * np.ptp(self._range, axis=0) ** 2))
         return Freedom(tangent, prior, centre, self.settled, self.brightness(state))
 
-    def posterior(self, track: np.void, slack: float = SLACK) -> tuple[NDArray, NDArray, bool]:
-        """Orbits that fit a refined track, as `sight` has them, their weights, and whether they are of the range.
+    def posterior(self, track: np.void) -> tuple[NDArray, NDArray, bool]:
+        """Orbits that fit a refined track, as `sight` has them, their weights, and whether any is of the range.
 
-        The prior is uniform in distance and radial velocity, over the orbits of the range. If none of those fits,
-        it is the same over any orbits.
+        The prior is uniform in distance and radial velocity over bound orbits, and lower outside the range, so that
+        the range does not cut an interval short. If no bound orbit fits, it is over any orbits.
         """
         state, size = track["state"], np.sqrt(np.abs(np.diag(track["precision"]))) + 1e-30
         # What the static sky takes is approximate, and may leave less than nothing of a direction.
@@ -131,20 +133,30 @@ class OrbitSpace(Space):
         spread = np.linalg.inv(tight + np.diag(np.ptp(self._range, axis=0) ** -2.0) / 25)
         box = state[4:FREE] + spread @ slope + _REACH * np.sqrt(np.diag(spread)) * np.array([[-1], [1]])
         noise = np.random.default_rng(0).multivariate_normal(line @ pull[:4], line, _DRAWS, check_valid="ignore")
-        top = slope @ spread @ slope / 2
-        for inside, ends in ((True, np.clip(box, *self._range)), (False, box.clip(*self._widest))):
+        least = slope @ spread @ slope / 2 - _REACH**2 / 2
+
+        def drawn(ends: NDArray) -> tuple[NDArray, NDArray, NDArray, NDArray]:
             changes = self._draws(state, *ends)
             orbits = orbit + np.column_stack([changes @ follows.T + noise, changes]) @ inverse.T
-            log_weight = changes @ slope - ((changes @ tight) * changes).sum(axis=1) / 2
-            if inside:
-                log_weight[~self.motion.allows(cartesian(self.sight, orbits), slack)] = -np.inf
-            if log_weight.max() > top - _REACH**2 / 2:
+            fit = changes @ slope - ((changes @ tight) * changes).sum(axis=1) / 2
+            return state[4:FREE] + changes, orbits, cartesian(self.sight, orbits), fit
+
+        ends = box.clip(*self._range * [[1 / 3, 1.5], [1.5, 1.5]])
+        for _ in range(_ZOOMS):  # Few of the first draws may be both bound and near the pixels' liking.
+            values, orbits, states, fit = drawn(ends)
+            if not (good := is_bound(states, SLACK) & (fit > least)).any():
                 break
-        weights = np.exp(log_weight - log_weight.max()) / (state[4] + changes[:, 0])
-        return orbits, weights / weights.sum(), inside
+            margin = np.ptp(ends, axis=0) / np.sqrt(_DRAWS) * 2
+            ends = np.clip([values[good].min(axis=0) - margin, values[good].max(axis=0) + margin], *ends)
+        inside = good & self.motion.allows(states, SLACK)
+        prior = np.where(inside, 1, _BEYOND * good)
+        if good.sum() < _ENOUGH:
+            (values, orbits, _, fit), prior = drawn(box.clip(*self._widest)), np.ones(_DRAWS)
+        weights = np.exp(np.minimum(fit - fit[prior > 0].max(), 0)) * prior / values[:, 0]
+        return orbits, weights / weights.sum(), bool(inside.any() and good.sum() >= _ENOUGH)
 
     def outside(self, tracks: NDArray) -> NDArray:
-        return np.array([track["snr"] > 3 and not self.posterior(track, 2 * SLACK)[2] for track in tracks], bool)
+        return np.array([track["snr"] > 3 and not self.posterior(track)[2] for track in tracks], bool)
 
 
 def dimming(places: NDArray, observer: NDArray) -> NDArray:

@@ -75,9 +75,8 @@ class Orbits:
         (low, high), (least, most) = self.distance.value, self.inclination.value
         r, spin = np.linalg.norm(states[:, :3], axis=1), np.cross(states[:, :3], states[:, 3:])
         inclination = np.degrees(np.arccos(np.clip(spin @ _POLE / np.linalg.norm(spin, axis=1), -1, 1)))
-        bound = (states[:, 3:] ** 2).sum(axis=1) * r <= 2 * GM_SUN * (1 + slack) ** 2
         tilted = (inclination >= least - np.degrees(slack)) & (inclination <= most + np.degrees(slack))
-        return bound & tilted & (r >= low * (1 - slack)) & (r <= high * (1 + slack))
+        return is_bound(states, slack) & tilted & (r >= low * (1 - slack)) & (r <= high * (1 + slack))
 
     def _tilts(self, places: NDArray) -> tuple[NDArray, NDArray]:
         """The least and greatest inclination of an orbit through each place. There is none if they are reversed."""
@@ -102,6 +101,11 @@ class Orbits:
         (least, most), (tilt, side, climb, speed) = self._tilts(places), random.random((4, len(places)))
         tilt = np.where(least <= most, least + tilt * (most - least), np.nan)
         return _moving(places, tilt, np.sign(side - 0.5), np.arcsin(2 * climb - 1), np.cbrt(speed))
+
+
+def is_bound(states: NDArray, slack: float) -> NDArray:
+    """For heliocentric states whose speeds may be off by a share `slack`."""
+    return (states[:, 3:] ** 2).sum(axis=1) * np.linalg.norm(states[:, :3], axis=1) <= 2 * GM_SUN * (1 + slack) ** 2
 
 
 def _moving(places: NDArray, inclination: NDArray, side: Any, climb: NDArray, speed: Any) -> NDArray:
