@@ -87,7 +87,7 @@ def nulls(folder):
         frames = workload.night.write(folder / workload.name, workload.movers())
         cube, seconds = xstack.ingest(frames, folder / "cube", differenced=workload is WIDE, overwrite=True), []
         xstack.search(cube.isel(x=slice(200), y=slice(200)), workload.motion, progress=False)
-        for count in (0, 3, 6) * 3:
+        for count in (0, 3, 6) * 2:
             os.sync()
             start = time.perf_counter()
             table = xstack.search(cube, workload.motion, nulls=count, output=folder / "run", progress=False)

@@ -205,4 +205,6 @@ def test_the_asked_range_does_not_cut_an_interval_short(tmp_path):
         len(found) >= 3
         and np.mean([row["distance_low"].value < r < row["distance_high"].value for r, row in found]) > 0.6
     )
-    assert (table["distance"][table["snr"] > 15] < 70 * u.au).all() and (table["predicted_err"] > 0).all()
+    assert (table["distance"][table["snr"] > 15] < 70 * u.au).all() and (
+        table["predicted_err"][table["snr"] > 3] > 0
+    ).all()

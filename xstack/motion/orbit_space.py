@@ -152,7 +152,7 @@ class OrbitSpace(Space):
         prior = np.where(inside, 1, _BEYOND * good)
         if good.sum() < _ENOUGH:
             (values, orbits, _, fit), prior = drawn(box.clip(*self._widest)), np.ones(_DRAWS)
-        weights = np.exp(np.minimum(fit - fit[prior > 0].max(), 0)) * prior / values[:, 0]
+        weights = np.exp(np.minimum(fit - np.sort(fit[prior > 0])[-_ENOUGH], 0)) * prior / values[:, 0]
         return orbits, weights / weights.sum(), bool(inside.any() and good.sum() >= _ENOUGH)
 
     def outside(self, tracks: NDArray) -> NDArray:
