@@ -169,7 +169,8 @@ def refine(
             row["n"] = np.count_nonzero(
                 curve[1] > 0.02 * (curve[1] / model.point_response**2).max() * model.point_response**2
             )
-            row["flags"] = _vet(images, night, Fitted(best, stamps, used, centred), crossings["shadow"][k], levels)
+            if max(best.snr, row["raw_snr"]) >= levels.threshold:  # Any other is dropped.
+                row["flags"] = _vet(images, night, Fitted(best, stamps, used, centred), crossings["shadow"][k], levels)
             if not centred and best.snr > levels.threshold - 2:
                 moved.append(k)
         waiting = np.array(moved, int)
