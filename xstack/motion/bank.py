@@ -35,7 +35,15 @@ class Bank:
     def blocks(self, most_cells: int) -> list[Box]:
         """Blocks, of at most `most_cells` on a side, that between them hold every template."""
         reach = int(np.ceil((self.velocities.fastest / self.step + 1) / ROW_SPACING / self.cell + 0.5))
-        found, waiting = [], [Box(-reach, reach + 1, -reach, reach + 1)]
+        whole = Box(-reach, reach + 1, -reach, reach + 1)
+        if 2 * reach + 1 > most_cells and (near := self._cut(whole, 1 + reach // 32)):
+            # Each block reads all the pixels again, so velocities that lie to one side are not cut about 0.
+            low, high = np.min(near, axis=0).tolist(), np.max(near, axis=0).tolist()
+            whole = Box(low[0], high[1], low[2], high[3])
+        return self._cut(whole, most_cells)
+
+    def _cut(self, whole: Box, most_cells: int) -> list[Box]:
+        found, waiting = [], [whole]
         while waiting:
             block = waiting.pop()
             rows, columns = block.shape
