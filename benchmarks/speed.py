@@ -79,10 +79,10 @@ def fakes(folder):
     return max(ratios) <= 3
 
 
-def nulls(folder, workloads=(WIDE, NIGHT.with_shape((2048, 1024)))):
+def nulls(folder):
     """The cost of one more null search, and of the default ones, beside a search with none. `night` is a quarter."""
     ratios = []
-    for workload in workloads:
+    for workload in (WIDE, NIGHT.with_shape((2048, 1024))):
         _warm_up(workload, folder)
         frames = workload.night.write(folder / workload.name, workload.movers())
         cube, seconds = xstack.ingest(frames, folder / "cube", differenced=workload is WIDE, overwrite=True), []
